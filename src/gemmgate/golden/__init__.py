@@ -1,0 +1,1 @@
+"""Golden tests: compares two folders of output tables."""

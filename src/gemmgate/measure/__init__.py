@@ -1,0 +1,1 @@
+"""Everything that runs GEMMs, collectives or other programs."""
