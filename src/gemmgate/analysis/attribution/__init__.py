@@ -1,0 +1,83 @@
+"""From one trace's events to samples: which op, step and case each piece of time belongs to."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import polars as pl
+
+from gemmgate.analysis.attribution.calls import calls_and_cases
+from gemmgate.analysis.attribution.capture import Graph, apply_capture
+from gemmgate.analysis.attribution.comms import comm_rows
+from gemmgate.analysis.attribution.cpu import cpu_events
+from gemmgate.analysis.attribution.gpu import gpu_events, launch_losses, window
+from gemmgate.analysis.attribution.timeline import count_steps, step_times
+from gemmgate.analysis.names import match_names
+from gemmgate.model.errors import file_error
+from gemmgate.model.run import Notice, Run
+from gemmgate.model.schema import conform, from_rows
+from gemmgate.model.trace import Trace
+
+CPU_TIMER = "cpu ops"
+
+
+def attribute(trace: Trace, *, keep_left_over: bool = False, graphs: Sequence[Graph] = ()) -> Run:
+    """The samples of one trace, as a run with a single source."""
+    source: dict[str, Any] = {"device": trace.device, "timer": trace.timer}
+    gemms, notices = trace.gemms, trace.notices
+    if trace.gpu.height:
+        gpu = trace.gpu if keep_left_over else window(trace)
+        events = gpu_events(trace, gpu)
+        source |= {"left_over": trace.gpu.height - gpu.height, **launch_losses(trace)}
+        if graphs:
+            events, gemms, problems = apply_capture(events, gemms, graphs)
+            notices += tuple(Notice("capture_mismatch", f"{trace.path}: {p}") for p in problems)
+    else:
+        _check_cpu_only(trace)
+        events = cpu_events(trace)
+        source |= {"device": "CPU", "timer": CPU_TIMER}
+    calls, cases, unshaped = calls_and_cases(events, gemms)
+    times = step_times(events)
+    whole_us = events.select(((pl.col("dur_ns") % 1000) == 0).all()).item()
+    source |= {
+        "path": trace.path,
+        "host": trace.host,
+        "world_size": trace.world_size,
+        "resolution_ns": 1000 if whole_us else 1,
+        "base_ns": trace.base_ns,
+        "workload": True,
+        "steps": count_steps(times),
+        "truncated": trace.truncated,
+        "repaired": trace.repaired,
+        "excluded": trace.excluded,
+        "overruns": int((events["overrun_ns"] > 0).sum()),
+    }
+    totals = events.group_by("step", "category", kernel="name").agg(
+        calls=pl.len(), total_ns=pl.col("dur_ns").sum()
+    )
+    samples = {
+        "sources": from_rows("sources", [source]),
+        "cases": cases,
+        "calls": calls,
+        "kernel_totals": conform("kernel_totals", totals.sort("step", "kernel", "category")),
+        "step_times": times,
+        "comms": comm_rows(events, trace),
+    }
+    origin = {
+        "kind": "trace",
+        "rank": trace.rank,
+        "versions": dict(trace.versions),
+        "synthetic": trace.synthetic,
+        "unshaped": unshaped,
+    }
+    return Run(samples, origin, notices)
+
+
+def _check_cpu_only(trace: Trace) -> None:
+    """Host times of a GPU program are launch overheads, and must not pass for kernel times."""
+    launched = match_names(trace.launches["name"], lambda name: "Launch" in name).sum()
+    if launched and not trace.truncated:
+        raise file_error(
+            trace.path,
+            f"has {launched} kernel launches but no GPU events. The profiler could not record "
+            "the GPU: check that CUPTI or roctracer loads, and look for its warning in the log",
+        )

@@ -1,0 +1,76 @@
+"""Interval arithmetic on columns of integer nanoseconds. Intervals are half-open."""
+
+import polars as pl
+
+START = pl.col("start_ns")
+END = pl.col("start_ns") + pl.col("dur_ns")
+
+
+def added_time(member: pl.Expr | None = None, end: pl.Expr = END) -> pl.Expr:
+    """What each interval adds to the union of the members before it. Rows must be in start order.
+
+    The values sum to the length of the union, so they can be split by step without loss.
+    """
+    own_end = end if member is None else pl.when(member).then(end).otherwise(START)
+    covered_to = own_end.cum_max().shift(1)
+    return (own_end - pl.max_horizontal(START, covered_to)).clip(lower_bound=0)
+
+
+def gap_before(end: pl.Expr = END) -> pl.Expr:
+    """The time just before each interval that no interval covers. Rows must be in start order."""
+    return (START - end.cum_max().shift(1)).clip(lower_bound=0).fill_null(0)
+
+
+def overlap(intervals: pl.DataFrame, others: pl.DataFrame) -> pl.Series:
+    """How much of each interval the union of `others` covers. `others` must be in start order."""
+    if others.is_empty():
+        return pl.repeat(0, intervals.height, dtype=pl.Int64, eager=True)
+    pieces = others.select(length=added_time(), end=END).filter(pl.col("length") > 0)
+    pieces = pieces.select(
+        "length", start=pl.col("end") - pl.col("length"), before=pl.col("length").cum_sum()
+    )
+    if pieces.is_empty():
+        return overlap(intervals, pieces)
+
+    def covered_until(times: pl.Series) -> pl.Series:
+        at = (pieces["start"].search_sorted(times, "right").cast(pl.Int64) - 1).clip(0)
+        inside = (pl.lit(times) - pl.col("start")).clip(0, pl.col("length"))
+        return pieces[at].select(pl.col("before") - pl.col("length") + inside).to_series()
+
+    starts = intervals["start_ns"]
+    return covered_until(starts + intervals["dur_ns"]) - covered_until(starts)
+
+
+def innermost(points: pl.DataFrame, spans: pl.DataFrame) -> pl.Series:
+    """For each point, the `id` of the innermost span around it on its `thread`, or null.
+
+    Spans need not nest perfectly: of those around a point, the last to start wins.
+    """
+    result = pl.repeat(None, points.height, dtype=pl.Int64, eager=True)
+    if points.is_empty() or spans.is_empty():
+        return result
+    by_thread = spans.select("id", "thread", START, end=END).partition_by("thread", as_dict=True)
+    numbered = points.select("thread", START).with_row_index("row")
+    for thread, own in numbered.partition_by("thread", as_dict=True).items():
+        if thread in by_thread:
+            ordered = by_thread[thread].sort("start_ns", -pl.col("end"), "id")
+            _resolve(own.sort("start_ns"), ordered, result)
+    return result
+
+
+def _resolve(points: pl.DataFrame, spans: pl.DataFrame, result: pl.Series) -> None:
+    """Each round settles the points whose latest span holds them: about one level of nesting."""
+    while points.height:
+        times = points["start_ns"]
+        spans = spans.filter(
+            times.search_sorted(spans["start_ns"], "left")
+            < times.search_sorted(spans["end"], "left")
+        )
+        if spans.is_empty():
+            return
+        latest = spans["start_ns"].search_sorted(times, "right").cast(pl.Int64) - 1
+        found = spans.select("id", "end", reach=pl.col("end").cum_max())[latest.clip(0)]
+        covered = (latest >= 0) & (times < found["reach"])
+        inside = covered & (times < found["end"])
+        result.scatter(points["row"].filter(inside), found["id"].filter(inside))
+        points = points.filter(covered & ~inside)

@@ -1,0 +1,1 @@
+"""Joins readers, analysis and verdict into `analyze` and `compare`."""

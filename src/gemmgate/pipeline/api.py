@@ -1,0 +1,110 @@
+"""`gemmgate.analyze` and `gemmgate.compare`."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+
+from gemmgate.model.comparison import Comparison
+from gemmgate.model.errors import GemmgateError
+from gemmgate.model.run import Run
+from gemmgate.model.settings import (
+    KINDS,
+    Filters,
+    ReadOptions,
+    Settings,
+    parse_fraction,
+    parse_indices,
+    parse_names,
+)
+from gemmgate.pipeline.loading import Progress, load
+
+AnyPath = str | PathLike[str]
+Side = Run | AnyPath
+
+
+def analyze(
+    path: AnyPath,
+    *,
+    ranks: Iterable[int] | None = None,
+    steps: Iterable[int] | None = None,
+    kernel: str | None = None,
+    capture: AnyPath | None = None,
+    keep_left_over: bool = False,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    config: AnyPath | None = None,
+) -> Run:
+    """Read a file, a folder of ranks, a sweep or a saved run.
+
+    The options are those of `gemmgate analyze`. A config file is read only if `config` names it.
+    Bad input raises `GemmgateError`.
+    """
+    filters = Filters(parse_indices(ranks, "ranks"), parse_indices(steps, "steps"), kernel)
+    options = ReadOptions(
+        jobs, scheduler, Path(capture) if capture else None, keep_left_over, filters
+    )
+    return read_run(Path(path), options, _settings(config))
+
+
+def compare(
+    base: Side,
+    new: Side | Sequence[Side],
+    *,
+    tolerance: float | str | None = None,
+    only: str | Iterable[str] | None = None,
+    strict: bool | None = None,
+    allow_mismatch: bool | None = None,
+    config: AnyPath | None = None,
+) -> Comparison:
+    """Judge one candidate, or a list of them, against a baseline. Each is a run or a path.
+
+    `tolerance` is 0.03 unless given here or in `config`. `only` keeps some kinds of finding.
+    """
+    settings = override(_settings(config), tolerance, only, strict, allow_mismatch)
+    sides = [base, *([new] if isinstance(new, str | PathLike | Run) else new)]
+    if len(sides) < 2:
+        raise GemmgateError("compare needs at least one candidate")
+    runs = [s if isinstance(s, Run) else read_run(Path(s), ReadOptions(), settings) for s in sides]
+
+    from gemmgate.verdict.compare import compare_runs
+
+    return compare_runs(runs[0], runs[1:], settings)
+
+
+def read_run(
+    path: Path, options: ReadOptions, settings: Settings, progress: Progress | None = None
+) -> Run:
+    run = load(path, options, progress)
+
+    from gemmgate.analysis.tables import summarize
+
+    return summarize(run, settings)
+
+
+def override(
+    settings: Settings,
+    tolerance: float | str | None = None,
+    only: str | Iterable[str] | None = None,
+    strict: bool | None = None,
+    allow_mismatch: bool | None = None,
+) -> Settings:
+    """`settings` with the choices that were made by a flag or an argument."""
+    if tolerance is not None:
+        # As a number, 1.5 plainly means 150%. Typed as text, it may have been meant as 1.5%.
+        spelt = tolerance if isinstance(tolerance, str) or tolerance < 1 else f"{tolerance * 100}%"
+        settings = replace(settings, tolerance=parse_fraction(spelt, "the tolerance"))
+    return replace(
+        settings,
+        only=parse_names(only, "kind", KINDS) if only else settings.only,
+        strict=settings.strict if strict is None else strict,
+        allow_mismatch=settings.allow_mismatch if allow_mismatch is None else allow_mismatch,
+    )
+
+
+def _settings(config: AnyPath | None) -> Settings:
+    if config is None:
+        return Settings()
+    from gemmgate.readers.config import read_settings
+
+    return read_settings(Path(config))

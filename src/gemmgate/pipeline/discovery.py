@@ -1,0 +1,103 @@
+"""Finds what can be read under a path."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from gemmgate.model.errors import GemmgateError, file_error
+from gemmgate.model.run import Notice
+from gemmgate.model.storage import is_run
+from gemmgate.model.sweep import Place, natural_key, place_of
+from gemmgate.readers.registry import FORMATS, Format
+from gemmgate.readers.source import HEAD_BYTES, File
+
+_LOOKED_FOR = "It looked for: " + "; ".join(f.description for f in FORMATS) + "; saved runs"
+_NEVER_INPUT = re.compile(
+    r"\.(html?|png|svg|jpg|pdf|xlsx|parquet|md|py|pyc|sh|toml|ya?ml|xml|pt|bin|safetensors|lock|tmp)$"
+)
+_NAMED_AS_TRACE = re.compile(r"(trace|rank|kineto).*\.json(\.gz)?$", re.I)
+
+
+@dataclass(frozen=True)
+class Input:
+    """Files that are read together, and where they belong."""
+
+    format: Format | None  # None for a saved run
+    paths: tuple[Path, ...]
+    place: Place
+
+    @property
+    def size(self) -> int:
+        """Roughly, the bytes to decode."""
+        return sum(p.stat().st_size * (12 if p.suffix == ".gz" else 1) for p in self.paths)
+
+
+def discover(root: Path) -> tuple[list[Input], list[Notice]]:
+    if not root.exists():
+        raise file_error(root, "no such file or folder")
+    if not root.is_dir() and not root.is_file():
+        raise file_error(root, "is not a regular file. Save the data to a file first")
+    paths, runs = _walk(root) if root.is_dir() else ([root], [])
+    base = root if root.is_dir() else root.parent
+    files, inputs = [File(path) for path in paths], []
+    for kind in FORMATS:
+        groups = kind.reader.claim(files) if files else ()
+        inputs += [Input(kind, tuple(group), _place(group[0], base)) for group in groups]
+        taken = {path for group in groups for path in group}
+        files = [file for file in files if file.path not in taken]
+    for file in files:
+        _check_not_a_lost_trace(file, base, alone=root.is_file())
+    if not inputs and runs:
+        return [Input(None, (run,), _place(run / "run.json", base)) for run in runs], []
+    if not inputs:
+        raise file_error(root, f"holds nothing that gemmgate can read. {_LOOKED_FOR}")
+    return inputs, [Notice("set_aside", f"{run} is a saved run, and was not read") for run in runs]
+
+
+def _walk(root: Path) -> tuple[list[Path], list[Path]]:
+    def refuse(error: OSError) -> None:
+        raise file_error(error.filename, f"cannot read: {error.strerror}")
+
+    files, runs, seen = [], [], set()
+    for name, folders, names in os.walk(root, onerror=refuse, followlinks=True):
+        folder = Path(name)
+        folders[:] = [
+            f for f in folders if not f.startswith(".") and (folder / f).resolve() not in seen
+        ]
+        seen.add(folder.resolve())
+        if is_run(folder):
+            runs.append(folder)
+            folders.clear()
+            continue
+        paths = [folder / n for n in names if not n.startswith(".") and not _NEVER_INPUT.search(n)]
+        # A dangling link stays in, so that it is reported. A pipe or socket would hang the read.
+        files += [
+            p for p in paths if p.is_file() or (not p.exists() and _NAMED_AS_TRACE.search(p.name))
+        ]
+    return sorted(files, key=_order), sorted(runs, key=_order)
+
+
+def _order(path: Path) -> list[tuple[int, str]]:
+    return natural_key(str(path))
+
+
+def _place(path: Path, base: Path) -> Place:
+    place = place_of(path.relative_to(base).parts[:-1], path.name)
+    if place.rank is None:  # the folder that the user named may itself be a rank's
+        return Place(place.config, place.repeat, place_of([base.resolve().name], "").rank)
+    return place
+
+
+def _check_not_a_lost_trace(file: File, base: Path, alone: bool) -> None:
+    """A rank's file that no reader knows must stop the run: skipping it could pass a gate."""
+    head = file.head.strip(b"\0 \t\r\n")
+    named_so = _NAMED_AS_TRACE.search(file.path.relative_to(base).as_posix())
+    other_json = head.startswith((b"{", b"[")) and (
+        head.endswith((b"}", b"]")) or len(file.head) == HEAD_BYTES
+    )
+    if not alone and (other_json or not named_so):
+        return
+    if not head:
+        raise file_error(file.path, "is empty. The process may have died before writing it")
+    raise GemmgateError(f"{file.path}: is in no format that gemmgate reads. {_LOOKED_FOR}")

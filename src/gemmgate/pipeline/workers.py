@@ -1,0 +1,133 @@
+"""Runs `read_input` over many inputs: in this process, in a local pool, or on a Dask cluster."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from gemmgate.model.errors import GemmgateError, file_error, require_extra
+from gemmgate.model.run import Run
+from gemmgate.model.settings import ReadOptions
+from gemmgate.pipeline.discovery import Input
+from gemmgate.pipeline.reading import read_input
+from gemmgate.readers.source import usable_cores
+
+if TYPE_CHECKING:
+    from gemmgate.analysis.attribution.capture import Graph
+
+# Starting a worker costs about as much as decoding this much JSON.
+_BYTES_PER_WORKER = 48 << 20
+_BYTES_PER_FILE = 4 << 20  # likewise, the fixed cost of attributing one trace
+_MAX_DEFAULT_JOBS = 16
+
+Results = Iterator[tuple[int, list[Run]]]
+
+
+def read_all(inputs: Sequence[Input], options: ReadOptions, graphs: Sequence[Graph]) -> Results:
+    """Each input's position and runs, as they finish."""
+    if options.scheduler:
+        return _on_cluster(inputs, options, graphs)
+    work = sum(source.size + _BYTES_PER_FILE for source in inputs)
+    jobs = options.jobs or min(usable_cores(), _MAX_DEFAULT_JOBS, work // _BYTES_PER_WORKER)
+    if min(jobs, len(inputs)) < 2:
+        return ((i, read_input(source, options, graphs)) for i, source in enumerate(inputs))
+    return in_pool(read_input, inputs, min(jobs, len(inputs)), replace(options, jobs=1), graphs)
+
+
+def in_pool(
+    read: Callable[..., list[Run]], inputs: Sequence[Input], jobs: int, *args: Any
+) -> Results:
+    from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, wait
+
+    # Unlike the standard pool, loky does not run the caller's script again in each worker.
+    from loky import ProcessPoolExecutor
+
+    def start(workers: int) -> Any:
+        return ProcessPoolExecutor(workers, env={"POLARS_MAX_THREADS": "1"}, initializer=_quiet)
+
+    pool, queue = start(jobs), iter(enumerate(inputs))
+    running: dict[Any, int] = {}
+    suspects: list[int] = []
+    try:
+        try:
+            while True:
+                for index, source in islice(queue, 2 * jobs - len(running)):
+                    suspects.append(index)
+                    running[pool.submit(read, source, *args)] = index
+                if not running:
+                    return
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    yield running[future], future.result()
+                    suspects.remove(running.pop(future))
+        except BrokenExecutor:
+            pool.shutdown(kill_workers=True)
+        # A death breaks the whole pool. Going on one file at a time tells which file is the cause.
+        pool = start(1)
+        for index in [*suspects, *(index for index, _ in queue)]:
+            try:
+                yield index, pool.submit(read, inputs[index], *args).result()
+            except BrokenExecutor as error:
+                raise _died(inputs[index]) from error
+    finally:
+        pool.shutdown(kill_workers=True)
+
+
+def _quiet() -> None:
+    import signal
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C, and ends the workers
+
+
+def _died(source: Input) -> GemmgateError:
+    return file_error(
+        source.paths[0],
+        "the worker that was reading this file died, most likely for lack of memory. "
+        "Give it more, or use fewer --jobs",
+    )
+
+
+def _read_from(
+    folder: str, source: Input, options: ReadOptions, graphs: Sequence[Graph]
+) -> list[Run]:
+    """Read paths relative to the client's folder, and report them as they were given."""
+    import polars as pl
+
+    prefix = "" if source.paths[0].is_absolute() else folder.rstrip(os.sep) + os.sep
+    placed = replace(source, paths=tuple(folder / path for path in source.paths))
+    given = pl.col("path").str.strip_prefix(prefix)
+    return [
+        replace(run, samples={**run.samples, "sources": run.samples["sources"].with_columns(given)})
+        for run in read_input(placed, options, graphs)
+    ]
+
+
+def _on_cluster(inputs: Sequence[Input], options: ReadOptions, graphs: Sequence[Graph]) -> Results:
+    require_extra("distributed", "cluster", "--scheduler")
+    from pathlib import Path
+
+    from distributed import Client, KilledWorker, as_completed
+
+    connect: Any = Client
+    try:
+        client = connect(options.scheduler, timeout="20s", set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise GemmgateError(
+            f"cannot reach a Dask scheduler at {options.scheduler}: {error}"
+        ) from error
+    with client:
+        shared = (replace(options, jobs=1), graphs)
+        positions = {
+            client.submit(_read_from, str(Path.cwd()), source, *shared, pure=False): index
+            for index, source in enumerate(inputs)
+        }
+        finished: Any = as_completed
+        for future in finished(list(positions), loop=client.loop):
+            index = positions.pop(future)
+            try:
+                yield index, future.result()
+            except KilledWorker as error:
+                raise _died(inputs[index]) from error
+            future.release()
