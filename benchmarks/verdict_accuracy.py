@@ -1,0 +1,103 @@
+"""False alarms and detection rates of the verdict, on real traces and in simulation.
+
+Real: the 56 ordered pairs of ranks of a100-megatron-tp8, which all run the same GEMMs.
+Simulated: those GEMMs' real call times, with synthetic run-to-run noise laid over them.
+"""
+
+import argparse
+import itertools
+import math
+import os
+import random
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import polars as pl
+
+import gemmgate
+from gemmgate.analysis.merge import merge, stamp
+
+CORPUS = Path(os.environ.get("GEMMGATE_CORPUS", Path(__file__).parents[2] / "shared" / "data"))
+
+
+def scaled(run, factors):
+    """`run` with each case's calls multiplied by its factor, on the trace's microsecond clock."""
+    factor = (
+        pl.col("case").cast(pl.String).replace_strict(factors, default=1.0, return_dtype=pl.Float64)
+    )
+    slower = (pl.col("dur_ns") * factor / 1000).round().cast(pl.Int64) * 1000
+    calls = run.samples["calls"].with_columns(dur_ns=slower)
+    return replace(run, samples={**run.samples, "calls": calls})
+
+
+def regressed(base, new, only="gemm"):
+    return {f.case for f in gemmgate.compare(base, new, only=only).findings if f.fails}
+
+
+def real_pairs(runs, cases):
+    pairs = list(itertools.permutations(runs, 2))
+    rng = random.Random(0)
+    figures = {
+        "false alarms in 56 same-code pairs": sum(bool(regressed(a, b)) for a, b in pairs),
+        "  with every kind of finding on": sum(bool(regressed(a, b, None)) for a, b in pairs),
+    }
+    for slowdown in (0.05, 0.10):
+        found = [c in regressed(a, scaled(b, {c: 1 + slowdown})) for a, b in pairs for c in cases]
+        figures[f"finds +{slowdown:.0%} in one GEMM, %"] = 100 * sum(found) / len(found)
+    caught = 0
+    for a, b in pairs:
+        planted = dict(zip(rng.sample(cases, 4), (1.1, 1.2, 1.3, 1.4), strict=True))
+        caught += set(planted) <= regressed(a, scaled(b, planted))
+    figures["pairs in which four at once are all found"] = caught
+    return figures
+
+
+def simulated(run, cases, jobs, repeats, noise, shared, slowdown=0.0):
+    """The percentage of jobs that fail. `shared` noise moves all of a run's GEMMs together."""
+    rng = random.Random(1)
+
+    def side(planted):
+        runs = []
+        for repeat in range(repeats):
+            common = rng.gauss(0, noise)
+            factors = {c: math.exp(common if shared else rng.gauss(0, noise)) for c in cases}
+            factors[cases[0]] *= 1 + planted
+            runs.append(stamp(scaled(run, factors), repeat=repeat))
+        return merge(runs)
+
+    return 100 * sum(bool(regressed(side(0), side(slowdown))) for _ in range(jobs)) / jobs
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=400, help="simulated jobs per row")
+    jobs = parser.parse_args().jobs
+    folder = CORPUS / "traces" / "a100-megatron-tp8"
+    runs = [gemmgate.analyze(folder / f"rank{rank}.json.gz") for rank in range(8)]
+    cases = runs[0].gemms.filter(calls=40)["case"].to_list()
+    figures = real_pairs(runs, cases)
+    met = [
+        figures["false alarms in 56 same-code pairs"] <= 1,
+        figures["finds +5% in one GEMM, %"] >= 75,
+        figures["finds +10% in one GEMM, %"] >= 95,
+        figures["pairs in which four at once are all found"] == 56,
+    ]
+    for repeats, shared in itertools.product((5, 2, 1) if jobs else (), (False, True)):
+        name = f"synthetic 3% noise {'per run' if shared else 'per GEMM'}, {repeats} a side"
+        figures[f"{name}: false alarms, %"] = alarms = simulated(
+            runs[1], cases, jobs, repeats, 0.03, shared
+        )
+        if repeats == 5:
+            met.append(alarms <= 5)
+            figures[f"{name}: finds +10%, %"] = simulated(
+                runs[1], cases, jobs // 4, 5, 0.03, shared, 0.1
+            )
+    for name, value in figures.items():
+        print(f"{name:<62}{value:>8.4g}")
+    print("targets met" if all(met) else "TARGETS MISSED")
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

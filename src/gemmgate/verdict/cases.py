@@ -1,0 +1,286 @@
+"""The claim about each paired case: per call as a rule, by its total where that tells more."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import polars as pl
+
+from gemmgate.model.comparison import Finding
+from gemmgate.model.settings import Settings
+from gemmgate.verdict import causes
+from gemmgate.verdict.claims import Claim
+from gemmgate.verdict.estimates import Estimate, Estimates
+from gemmgate.verdict.noise import Change, RunNoise, measure_change, run_noise
+from gemmgate.verdict.pairing import Pair
+from gemmgate.verdict.sides import Side, per_step
+
+MIN_CALLS = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Match:
+    """One config of the baseline beside the same config of a candidate."""
+
+    base: Side
+    new: Side
+    label: str
+    estimates: Estimates
+    settings: Settings
+
+    @property
+    def per(self) -> str:
+        return "step" if per_step(self.base, self.new) else "run"
+
+    @property
+    def workload(self) -> bool:
+        return self.base.workload and self.new.workload
+
+    @property
+    def resolution_ns(self) -> int:
+        return max(self.base.resolution_ns, self.new.resolution_ns)
+
+    def floor(self, kind: str) -> float:
+        return max(side.floor(kind, self.settings.noise) for side in (self.base, self.new))
+
+    def rows(self) -> Iterator[tuple[int, Pair, Estimate, Estimate]]:
+        found = self.estimates
+        for index, row in enumerate(zip(found.pairs, found.base, found.new, strict=True)):
+            yield index, *row
+
+    @cached_property
+    def device_ns(self) -> tuple[float, float]:
+        """Each side's time in all cases, of whatever kind: per rank, and per step if known."""
+
+        def of(side: Side) -> float:
+            times = side.calls.group_by("case").agg(pl.col("dur_ns").sum())
+            spent = sum(
+                ns * (case["share"] * len(side.ranks) if case["kind"] == "collective" else 1)
+                for name, ns in times.iter_rows()
+                if (case := side.cases[name])
+            )
+            return max(float(spent) / sum(side.units(self.per == "step").values()), 1.0)
+
+        return of(self.base), of(self.new)
+
+    @cached_property
+    def moved_ns(self) -> tuple[float, float]:
+        """The time in calls that were added, and in calls that went away."""
+        added = removed = 0.0
+        for _, pair, base, new in self.rows():
+            if not pair.pooled:
+                added += new.total_ns * max(1 - base.count / new.count, 0) if new.count else 0
+                removed += base.total_ns * max(1 - new.count / base.count, 0) if base.count else 0
+        return added, removed
+
+    def finding(self, kind: str, case: str, **fields: object) -> Finding:
+        blank = Finding(
+            run=self.label, config=self.new.config, kind=kind, case=case, status="unchanged"
+        )
+        return replace(blank, **fields)  # type: ignore[arg-type]
+
+
+def make_up_for_lost_kernels(match: Match) -> tuple[float, float]:
+    """Count the calls whose kernels the profiler lost. Returns the time that each side gains.
+
+    Lost kernels would otherwise make the other side look as if it had extra calls.
+    """
+    gains = []
+    for side, own, other in (
+        (match.base, match.estimates.base, match.estimates.new),
+        (match.new, match.estimates.new, match.estimates.base),
+    ):
+        lost = side.sources.select(
+            pl.sum_horizontal("dropped_launches", "unfinished_launches").sum()
+        ).item()
+        short = [
+            (mine, theirs.count - mine.count)
+            for pair, mine, theirs in zip(match.estimates.pairs, own, other, strict=True)
+            if lost and not pair.pooled and 0 < mine.count < theirs.count
+        ]
+        budget = lost / sum(side.units(match.per == "step").values())
+        gain, wanted = 0.0, sum(deficit for _, deficit in short)
+        for mine, deficit in short:
+            factor = 1 + min(budget / wanted, 1.0) * deficit / mine.count
+            gain += mine.total_ns * (factor - 1)
+            mine.total.shift(math.log(factor))
+            mine.count *= factor
+        gains.append(gain)
+    return gains[0], gains[1]
+
+
+def lone_findings(match: Match) -> Iterator[Finding]:
+    """New and missing cases. They count through the totals, unless they are benchmark cases."""
+    for _, pair, base, new in match.rows():
+        if pair.both:
+            continue
+        present = base if pair.base else new
+        time_us = math.exp(present.typical.level) / 1000
+        fails = bool(pair.base) and pair.required and not match.settings.rule_for(pair.name).ignore
+        yield replace(
+            _describe(match, pair, base, new),
+            status="missing" if pair.base else "new",
+            fails=fails,
+            gated=fails,
+            base=time_us if pair.base else None,
+            new=time_us if pair.new else None,
+            lost_us=(new.total_ns - base.total_ns) / 1000 if match.workload else None,
+            detail="it ran in the baseline, but not now" if fails else None,
+        )
+
+
+def case_claims(match: Match) -> list[Claim]:
+    rows = [row for row in match.rows() if row[1].both]
+    peers = [row for row in rows if not row[1].pooled and not _why_ungated(match, *row[1:])]
+    noise = {
+        kind: tuple(
+            run_noise(
+                [(getattr(b, what), getattr(n, what)) for _, p, b, n in peers if p.kind == kind],
+                match.floor(kind),
+            )
+            for what in ("typical", "total")
+        )
+        for kind in {pair.kind for _, pair, _, _ in rows}
+    }
+    return [_claim(match, *row, *noise[row[1].kind]) for row in rows]
+
+
+def _why_ungated(match: Match, pair: Pair, base: Estimate, new: Estimate) -> str | None:
+    if match.settings.rule_for(pair.name).ignore:
+        return "ignored by the config"
+    if not all(case["complete"] for case in (*pair.base, *pair.new)):
+        return "not gated: without all of its ranks, this time includes waiting"
+    share = max(base.total_ns / match.device_ns[0], new.total_ns / match.device_ns[1])
+    if match.workload and not pair.required and share < match.settings.min_share:
+        return f"not gated: under {match.settings.min_share:.1%} of device time"
+    return None
+
+
+def _describe(match: Match, pair: Pair, base: Estimate, new: Estimate) -> Finding:
+    columns = (
+        ("op", "dtype", "bytes")
+        if pair.kind == "collective"
+        else ("op", "dtype", "m", "n", "k", "batch")
+    )
+    return match.finding(
+        pair.kind,
+        pair.name,
+        **{column: None if pair.pooled else pair.shared(column) for column in columns},
+        base_kernel=base.kernel,
+        new_kernel=new.kernel,
+        base_calls=round(base.count, 6),
+        new_calls=round(new.count, 6),
+        base_cases=tuple(case["case"] for case in pair.base),
+        new_cases=tuple(case["case"] for case in pair.new),
+    )
+
+
+def _claim(
+    match: Match,
+    index: int,
+    pair: Pair,
+    base: Estimate,
+    new: Estimate,
+    typical_noise: RunNoise,
+    total_noise: RunNoise,
+) -> Claim:
+    rule = match.settings.rule_for(pair.name)
+    tolerance = math.log1p(rule.tolerance or 0.0)
+    mean_ns = base.total_ns / base.count
+    typical = measure_change(
+        base.typical, new.typical, typical_noise, match.resolution_ns / math.exp(base.typical.level)
+    )
+    total = measure_change(
+        base.total, new.total, total_noise, min(match.resolution_ns / mean_ns, 2)
+    )
+    counts = math.log(new.count / base.count) if match.workload else 0.0
+    by_total = match.workload and _total_tells_more(pair, typical, total, counts, tolerance)
+    change = total if by_total else typical
+    levels = (base.total, new.total) if by_total else (base.typical, new.typical)
+    base_us, new_us = (math.exp(series.level) / 1000 for series in levels)
+    calls = base.count if match.workload else pair.shared("weight") or 1.0
+    lost_us = (new_us - base_us) * (1 if by_total else calls)
+
+    by_count = (
+        by_total
+        and not pair.pooled
+        and counts * change.log > 0
+        and abs(counts) > abs(change.log) / 2
+    )
+    ungated = _why_ungated(match, pair, base, new)
+    cause = causes.Cause()
+    if abs(change.log) > tolerance:
+        cause = _cause(match, index, pair, change, by_count, by_total)
+    finding = replace(
+        _describe(match, pair, base, new),
+        base=base_us,
+        new=new_us,
+        per=match.per if by_total else "call",
+        lost_us=lost_us,
+        gated=not ungated,
+        cause=cause.name,
+        detail=ungated or cause.detail,
+        rank=cause.rank,
+    )
+    if by_total and rule.absolute_us:
+        rule = replace(rule, absolute_us=rule.absolute_us * base.count)
+    return Claim(
+        finding,
+        change,
+        rule,
+        least_us=match.resolution_ns / 1000 * (min(base.count, new.count) if by_total else 1),
+        doubt=None if ungated else _doubt(match, pair, base, new, lost_us * 1000, by_count),
+        picked_from=2 if by_total and not pair.pooled else 1,
+    )
+
+
+def _total_tells_more(
+    pair: Pair, typical: Change, total: Change, counts: float, tolerance: float
+) -> bool:
+    recounted = abs(counts) > tolerance
+    if pair.pooled or (pair.mixed and recounted):
+        return True
+    if pair.mixed and typical.log > tolerance > total.log:
+        return True  # only its small calls got slower, which costs next to nothing
+    if recounted and counts < 0:
+        return typical.log <= tolerance
+    # Extra calls, or a tail of slow ones that trimming hides.
+    hidden = total.log > tolerance and total.log - typical.log > tolerance
+    return hidden and (
+        recounted or typical.log <= tolerance or 2 * total.p_slower < typical.p_slower
+    )
+
+
+def _cause(
+    match: Match, index: int, pair: Pair, change: Change, by_count: bool, by_total: bool
+) -> causes.Cause:
+    base, new = match.estimates.base[index], match.estimates.new[index]
+    if by_count:
+        return causes.call_count(base, new, match.per)
+    several = len(match.new.ranks) > 1 and pair.kind != "collective"
+    return (
+        causes.kernel_changed(base, new)
+        or (several and causes.slow_rank(match.estimates.by_rank.filter(pair=index), change.log))
+        or causes.overlap(base, new, change.log)
+        or causes.Cause(
+            detail="a few calls are much slower"
+            if by_total and change.log > 0 and not pair.pooled
+            else None
+        )
+    )
+
+
+def _doubt(
+    match: Match, pair: Pair, base: Estimate, new: Estimate, lost_ns: float, by_count: bool
+) -> str | None:
+    calls = min(
+        own.samples * min(case["averaged_over"] or 1 for case in cases)
+        for own, cases in ((base, pair.base), (new, pair.new))
+    )
+    moves_total = match.workload and lost_ns > match.settings.tolerance * match.device_ns[0]
+    if calls < MIN_CALLS and not moves_total:
+        return f"only {calls} call{'s' * (calls != 1)} to go by"
+    if by_count and match.moved_ns[0] - match.moved_ns[1] < lost_ns / 2:
+        return "other cases lost as many calls, so the work may only have moved"
+    return None

@@ -1,0 +1,260 @@
+"""Compares candidates with a baseline, config by config, as one job."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import polars as pl
+
+from gemmgate.model.comparison import Comparison, Finding, Mismatch
+from gemmgate.model.run import Notice, Run
+from gemmgate.model.settings import Settings
+from gemmgate.model.sweep import natural_key
+from gemmgate.verdict import mismatches
+from gemmgate.verdict.cases import Match, case_claims, lone_findings, make_up_for_lost_kernels
+from gemmgate.verdict.claims import Claim, decide
+from gemmgate.verdict.estimates import estimate
+from gemmgate.verdict.extensions import judges
+from gemmgate.verdict.pairing import pair_cases
+from gemmgate.verdict.ranks import late_rank, rank_claims
+from gemmgate.verdict.sides import Side
+from gemmgate.verdict.totals import kind_claims, timeline_claims, without_explained
+
+_TIMED_KINDS = ("gemm", "kernel", "collective")
+_STATUS_ORDER = ("regressed", "suspect", "new", "missing", "improved", "unchanged")
+
+
+@dataclass
+class _Job:
+    """What accumulates over candidates and configs."""
+
+    settings: Settings
+    mismatches: list[Mismatch] = field(default_factory=list)
+    warnings: list[Notice] = field(default_factory=list)
+    tables: dict[str, list[pl.DataFrame]] = field(default_factory=lambda: defaultdict(list))
+
+    def mismatch(
+        self, label: str, config: str | None, reason: Notice, waivable: bool = True
+    ) -> bool:
+        """Record a reason not to compare. True if it stands."""
+        if waivable and self.settings.allow_mismatch:
+            self.warnings.append(
+                Notice(f"mismatch_{reason.code}", f"{reason.message}; compared anyway")
+            )
+            return False
+        self.mismatches.append(Mismatch(label, config, reason.code, reason.message))
+        self.warnings.append(reason)
+        return True
+
+
+def compare_runs(base: Run, candidates: Sequence[Run], settings: Settings) -> Comparison:
+    job, labelled = _Job(settings), _labelled(candidates)
+    findings: list[Finding] = []
+    matches: list[Match] = []
+    for label, run in labelled.items():
+        findings += _failures(run, label)
+        matches += [
+            m for sides in _configs(job, base, run, label) if (m := _match(job, *sides, label))
+        ]
+    claims = [_claims(job, match) for match in matches]
+    decided = iter(decide([claim for own in claims for claim in own], settings.strict))
+    broken = {(f.run, f.config, f.case) for f in findings}
+    for match, own in zip(matches, claims, strict=True):
+        judged = _finish(job, match, [next(decided) for _ in own])
+        findings += [f for f in judged if (f.run, f.config, f.case) not in broken]
+    if base.failed:
+        job.warnings.append(
+            Notice("baseline_failed", f"the baseline {base.label} has failed checks")
+        )
+    findings.sort(key=_importance)
+    inherited = [notice for run in (base, *candidates) for notice in run.warnings]
+    own_codes = {notice.code for notice in job.warnings}
+    return Comparison(
+        base,
+        labelled,
+        tuple(findings),
+        tuple(job.mismatches),
+        tuple(dict.fromkeys([*job.warnings, *(n for n in inherited if n.code not in own_codes)])),
+        {name: pl.concat(parts, how="diagonal_relaxed") for name, parts in job.tables.items()},
+        _summary(findings, matches, settings),
+    )
+
+
+def _labelled(candidates: Sequence[Run]) -> dict[str, Run]:
+    labelled: dict[str, Run] = {}
+    for index, run in enumerate(candidates):
+        labelled[f"{run.label} #{index + 1}" if run.label in labelled else run.label] = run
+    return labelled
+
+
+def _failures(run: Run, label: str) -> list[Finding]:
+    """A wrong result fails whatever the baseline says, and whatever kinds were asked for."""
+    rows = run.sample("failures").unique(["config", "case"], keep="first", maintain_order=True)
+    return [
+        Finding(
+            run=label,
+            config=row["config"],
+            kind=row["kind"],
+            case=row["case"],
+            status="regressed",
+            fails=True,
+            per=None,
+            detail=row["message"],
+        )
+        for row in rows.iter_rows(named=True)
+    ]
+
+
+def _configs(job: _Job, base: Run, new: Run, label: str) -> Iterator[tuple[Side, Side]]:
+    before, after = (set(run.sample("sources")["config"]) for run in (base, new))
+    for absent, name in ((before - after, "candidate"), (after - before, "baseline")):
+        for config in sorted(absent, key=natural_key):
+            job.mismatch(label, config, Notice("configs", f"the {name} lacks the config {config}"))
+    if len(before) == 1 == len(after) and job.settings.allow_mismatch:
+        yield Side(base, before.pop()), Side(new, after.pop())
+        return
+    if not before & after and job.settings.allow_mismatch:
+        job.mismatch(
+            label, None, Notice("configs", "the two sides share no config"), waivable=False
+        )
+    for config in sorted(before & after, key=natural_key):
+        yield Side(base, config), Side(new, config)
+
+
+def _match(job: _Job, base: Side, new: Side, label: str) -> Match | None:
+    blocked = [job.mismatch(label, new.config, r, False) for r in mismatches.truncations(base, new)]
+    blocked += [job.mismatch(label, new.config, r) for r in mismatches.differences(base, new)]
+    if any(blocked):
+        return None
+    if base.ranks != new.ranks and (shared := base.ranks & new.ranks):
+        base, new = replace(base, only_ranks=shared), replace(new, only_ranks=shared)
+    only = job.settings.only
+    kinds = [kind for kind in _TIMED_KINDS if kind in only]
+    # Totals and ranks are judged with the help of all the cases, asked for or not.
+    pairs = pair_cases(base, new, _TIMED_KINDS if {"timeline", "rank"} & set(only) else kinds)
+    timed = [set(side.cases) for side in (base, new)]
+    share_none = (
+        any(timed)
+        and not any(p.both and not p.pooled for p in pairs)
+        and not set.intersection(*timed)
+    )
+    if share_none and job.mismatch(
+        label, new.config, Notice("no_shared_case", "the two sides share no case")
+    ):
+        return None
+    return Match(base, new, label, estimate(base, new, pairs), job.settings)
+
+
+def _claims(job: _Job, match: Match) -> list[Claim]:
+    only = job.settings.only
+    gains = make_up_for_lost_kernels(match)
+    claims = [claim for claim in case_claims(match) if claim.finding.kind in only]
+    if match.workload:
+        timeline = list(timeline_claims(match, gains)) if "timeline" in only else []
+        claims += timeline or kind_claims(match)
+        if match.per == "run" and match.moved_ns[0] + match.moved_ns[1] > match.device_ns[0] / 2:
+            message = (
+                "call counts differ widely and steps are not marked on both sides, so totals are "
+                "per run. If only the windows differ in length, call prof.step() once per step"
+            )
+            job.warnings.append(Notice("no_steps", message))
+    if "rank" in only and len(match.new.ranks) > 1:
+        claims += rank_claims(match)
+    for _, pair, base, new in match.rows():
+        if pair.pooled and pair.kind in only:
+            share = max(base.total_ns / match.device_ns[0], new.total_ns / match.device_ns[1])
+            message = (
+                f"{len(pair.base)} cases of the baseline and {len(pair.new)} of the candidate "
+                f"({share:.1%} of device time) found no partner, and are judged as one pool"
+            )
+            job.warnings.append(Notice("pooled_cases", message))
+    return claims
+
+
+def _finish(job: _Job, match: Match, decided: Sequence[Finding]) -> list[Finding]:
+    findings: Sequence[Finding] = without_explained(late_rank(match, decided))
+    findings = [*findings, *(f for f in lone_findings(match) if f.kind in job.settings.only)]
+    for judge in judges(match.base, match.new):
+        extension = judge(match.base, match.new, findings, job.settings)
+        findings = [replace(finding, run=match.label) for finding in extension.findings]
+        job.warnings += extension.warnings
+        for name, table in extension.tables.items():
+            job.tables[name].append(table.select(pl.lit(match.label).alias("run"), pl.all()))
+    if "timeline" in match.base.run.tables and "timeline" in match.new.run.tables:
+        job.tables["timeline"].append(_timeline_changes(match))
+    if all(finding.status in ("new", "missing") for finding in findings):
+        asked = "" if len(job.settings.only) > 3 else f" of kind {' or '.join(job.settings.only)}"
+        reason = Notice(
+            "no_shared_case", f"the two sides share no case{asked}, so nothing was judged"
+        )
+        job.mismatch(match.label, match.new.config, reason, waivable=False)
+    return list(findings)
+
+
+def _timeline_changes(match: Match) -> pl.DataFrame:
+    """Each rank's timeline on both sides, per step where steps are known."""
+    sides = []
+    for side, name in ((match.base, "base_us"), (match.new, "new_us")):
+        table = side.run.tables["timeline"].filter(pl.col("config") == side.config)
+        times = pl.selectors.ends_with("_us")
+        table = table.with_columns(times / pl.col("steps")) if match.per == "step" else table
+        if len(match.base.ranks) == 1 == len(match.new.ranks):
+            table = table.with_columns(rank=pl.lit(min(match.new.ranks), pl.Int32))
+        sides.append(table.unpivot(times, index="rank", variable_name="figure", value_name=name))
+    change = pl.when(pl.col("base_us") > 0).then(pl.col("new_us") / pl.col("base_us") - 1)
+    return (
+        sides[0]
+        .join(sides[1], on=["rank", "figure"], maintain_order="left")
+        .select(
+            run=pl.lit(match.label),
+            config=pl.lit(match.new.config),
+            rank="rank",
+            figure=pl.col("figure").str.strip_suffix("_us"),
+            per=pl.lit(match.per),
+            base_us="base_us",
+            new_us="new_us",
+            change=change,
+        )
+    )
+
+
+def _importance(finding: Finding) -> tuple[Any, ...]:
+    """Failures first, wrong results before slow ones, and then the most time lost."""
+    lost = finding.lost_us
+    return (
+        not finding.fails,
+        0
+        if finding.fails
+        else _STATUS_ORDER.index(finding.status)
+        + 10 * (finding.status == "suspect" and not finding.gated),
+        finding.kind == "metric",
+        -(abs(round(lost, 6)) if lost is not None else float("inf") if finding.fails else 0.0),
+        finding.case,
+    )
+
+
+def _summary(
+    findings: Sequence[Finding], matches: Sequence[Match], settings: Settings
+) -> dict[str, Any]:
+    gated = [f for f in findings if f.gated]
+    cases = [f for f in gated if f.detectable is not None and f.base_cases] or gated
+    weights = sorted(
+        (f.detectable, (f.base or 0) * (f.base_calls or 1 if f.per == "call" else 1))
+        for f in cases
+        if f.detectable is not None
+    )
+    half, detectable = sum(weight for _, weight in weights) / 2, None
+    for detectable, weight in weights:  # noqa: B007 (the median, weighted by time)
+        if (half := half - weight) <= 0:
+            break
+    repeated = any(len(side.units(False)) > 1 for m in matches for side in (m.base, m.new))
+    counts = Counter(f.status for f in findings if f.gated or f.status in ("new", "missing"))
+    return {
+        "tolerance": settings.tolerance,
+        "strict": settings.strict,
+        "gated": len(gated),
+        **{status: counts[status] for status in _STATUS_ORDER},
+        "detectable": detectable,
+        "noise": "measured" if repeated else "assumed",
+    }

@@ -1,0 +1,56 @@
+"""The reasons why two sides cannot be compared."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from gemmgate.model.devices import model_name
+from gemmgate.model.run import Notice
+from gemmgate.model.sweep import format_ranks
+from gemmgate.verdict.sides import Side
+
+
+def truncations(base: Side, new: Side) -> Iterator[Notice]:
+    """These stand even under `--allow-mismatch`."""
+    paths = [path for side in (base, new) for path in side.sources.filter("truncated")["path"]]
+    if paths:
+        more = f" (and {len(paths) - 1} more)" if len(paths) > 1 else ""
+        yield Notice("truncated", f"{paths[0]}{more} is cut short. Record or copy it again")
+
+
+def differences(base: Side, new: Side) -> Iterator[Notice]:
+    if base.run.kind != new.run.kind:
+        yield Notice(
+            "kind", f"the baseline is {base.run.kind} data and the candidate {new.run.kind}"
+        )
+    for column, words in (("device", "device"), ("world_size", "world size"), ("timer", "timer")):
+        before, after = _values(base, column), _values(new, column)
+        if before and after and before != after:
+            yield Notice(
+                column,
+                f"the {words} differs: {_listed(before)} in the baseline, {_listed(after)} now",
+            )
+    if _single(base) and _single(new):
+        return
+    for side, other, name in ((new, base, "candidate"), (base, new, "baseline")):
+        by_repeat = side.sources.group_by("repeat").agg("rank").sort("repeat")
+        for repeat, ranks in by_repeat.iter_rows():
+            if absent := (other.ranks | side.ranks) - set(ranks):
+                where = (
+                    f"repeat {repeat + 1} of the {name}" if by_repeat.height > 1 else f"the {name}"
+                )
+                yield Notice("ranks", f"{where} lacks rank {format_ranks(absent)}")
+                break
+
+
+def _single(side: Side) -> bool:
+    """One named file stands for its job, whichever rank it is from."""
+    return len(side.ranks) == 1 and bool(side.run.origin.get("single_file"))
+
+
+def _values(side: Side, column: str) -> set[Any]:
+    values = set(side.sources[column].drop_nulls())
+    return {model_name(value) for value in values} if column == "device" else values
+
+
+def _listed(values: set[Any]) -> str:
+    return " and ".join(sorted(map(str, values)))
