@@ -1,0 +1,1 @@
+"""What a report says, one module per subject, in blocks that any output can render."""
