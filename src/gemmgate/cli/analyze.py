@@ -1,0 +1,31 @@
+"""`gemmgate analyze`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from gemmgate.cli.options import Reading, SaveRun
+from gemmgate.cli.outputs import Outputs
+
+
+def command(
+    path: Annotated[
+        Path, Argument(metavar="PATH", help="A file, a folder of ranks, a sweep or a saved run.")
+    ],
+    outputs: Outputs,
+    reading: Reading,
+    output: SaveRun = None,
+    untuned: Annotated[
+        Path | None, Option(metavar="FILE", help="Write the GEMMs as a TunableOp untuned file.")
+    ] = None,
+) -> int:
+    """Summarise traces, counters, logs or a saved run."""
+    outputs.check([path], output)
+    Outputs(json_file=untuned).check([path])
+    run = reading.read(path, reading.settings())
+    if untuned:
+        from gemmgate.cli.tune import write_untuned
+
+        run = write_untuned(run, untuned)
+    return outputs.emit(run, output)

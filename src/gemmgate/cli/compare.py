@@ -1,0 +1,32 @@
+"""`gemmgate compare`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from gemmgate.cli.options import Gating, Reading, split_commas
+from gemmgate.cli.outputs import Outputs
+
+
+def command(
+    base: Annotated[Path, Argument(metavar="BASE", help="The baseline: anything analyze reads.")],
+    new: Annotated[list[Path], Argument(metavar="NEW...", help="One or more candidates.")],
+    gating: Gating,
+    outputs: Outputs,
+    reading: Reading,
+    gate_metric: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Counters: let these metrics, or all, fail the gate."),
+    ] = None,
+) -> int:
+    """Judge runs against a baseline; exit 1 on a regression."""
+    outputs.check([base, *new])
+    settings = gating.apply(reading.settings())
+    settings = replace(settings, gate_metrics=(*settings.gate_metrics, *split_commas(gate_metric)))
+    baseline, *candidates = (reading.read(path, settings) for path in (base, *new))
+
+    from gemmgate.verdict.compare import compare_runs
+
+    return outputs.emit(compare_runs(baseline, candidates, settings))

@@ -1,0 +1,41 @@
+"""`gemmgate demo`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from gemmgate.cli.options import Reading
+from gemmgate.cli.outputs import Outputs
+from gemmgate.cli.streams import say
+from gemmgate.model.errors import Exit
+from gemmgate.model.settings import Settings
+
+
+def command(
+    outputs: Outputs,
+    output: Annotated[
+        Path, Option("-o", "--output", metavar="DIR", help="Where the traces and the report go.")
+    ] = Path("gemmgate-demo"),
+) -> int:
+    """See it work, on synthetic traces with planted regressions."""
+    from gemmgate.synth.plan import Plan
+    from gemmgate.synth.writer import write_sweep
+    from gemmgate.verdict.compare import compare_runs
+
+    outputs = replace(outputs, html=outputs.html or output / "report.html")
+    outputs.check()
+    baseline = Plan(threads=(), channels=())
+    candidate = replace(baseline, seed=1, plants=("kernel_changed", "overlap", "call_count"))
+    runs = []
+    for name, plan in (("baseline", baseline), ("candidate", candidate)):
+        write_sweep(output / name, plan)
+        runs.append(Reading().read(output / name, Settings()))
+    outputs.emit(compare_runs(runs[0], runs[1:], Settings()))
+    say(
+        "\nThe regressions are planted, so the demo exits 0. As a gate, this exits 1:\n"
+        f"  gemmgate compare {output / 'baseline'} {output / 'candidate'}\n",
+        error=True,
+    )
+    return Exit.OK

@@ -1,0 +1,129 @@
+"""The options that several commands share."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from gemmgate.cli.streams import progress_bar
+from gemmgate.model.settings import Filters, ReadOptions, Settings, parse_indices, parse_names
+
+if TYPE_CHECKING:
+    from gemmgate.model.run import Run
+
+SaveRun = Annotated[
+    Path | None, Option("-o", "--output", metavar="RUN", help="Save the run in this folder.")
+]
+ConfigFile = Annotated[
+    Path | None,
+    Option(
+        "--config",
+        metavar="FILE",
+        help="Settings to use instead of the nearest gemmgate.toml or pyproject.toml.",
+    ),
+]
+
+
+def load_settings(config: Path | None) -> Settings:
+    from gemmgate.readers.config import find_settings, read_settings
+
+    return read_settings(config) if config else find_settings(Path.cwd())
+
+
+def split_commas(values: list[str] | None) -> list[str]:
+    """An option that may be repeated, or given as a comma-separated list."""
+    return [part.strip() for value in values or () for part in value.split(",") if part.strip()]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read a run."""
+
+    rank: Annotated[list[str] | None, Option(metavar="N", help="Only these ranks: 0,2,4-7.")] = None
+    step: Annotated[list[str] | None, Option(metavar="N", help="Only these profiler steps.")] = None
+    kernel: Annotated[
+        str | None, Option(metavar="REGEX", help="Only kernels whose name matches.")
+    ] = None
+    dispatch: Annotated[
+        list[str] | None, Option(metavar="N", help="Counters: only these dispatch ids.")
+    ] = None
+    device: Annotated[
+        list[str] | None, Option(metavar="N", help="Counters: only these device ids.")
+    ] = None
+    block: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Counters: only metrics of these blocks.")
+    ] = None
+    normalize: Annotated[
+        str | None,
+        Option(metavar="PER", help="Counters: counts per kernel (default), wave, cycle or second."),
+    ] = None
+    top: Annotated[
+        int | None, Option(min=1, metavar="N", help="Unsteady GEMMs per rank, or top kernels: 5.")
+    ] = None
+    capture: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Traces of graph captures, which give replayed GEMMs shapes."),
+    ] = None
+    keep_left_over: Annotated[
+        bool, Option("--keep-left-over", help="Keep GPU work from before the profiled window.")
+    ] = False
+    jobs: Annotated[
+        int | None, Option("--jobs", "-j", min=1, metavar="N", help="Processes to read with.")
+    ] = None
+    scheduler: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Read on this Dask cluster.")
+    ] = None
+    config: ConfigFile = None
+
+    def settings(self) -> Settings:
+        settings = load_settings(self.config)
+        per = self.normalize.removeprefix("per_") if self.normalize else settings.normalize
+        return replace(
+            settings,
+            top=self.top or settings.top,
+            normalize=parse_names(per, "--normalize", ("kernel", "wave", "cycle", "second"))[0],
+            blocks=tuple(split_commas(self.block)),
+        )
+
+    def read(self, path: Path, settings: Settings) -> "Run":
+        from gemmgate.pipeline.api import read_run
+
+        filters = Filters(
+            parse_indices(self.rank, "--rank"),
+            parse_indices(self.step, "--step"),
+            self.kernel,
+            parse_indices(self.dispatch, "--dispatch"),
+            parse_indices(self.device, "--device"),
+        )
+        options = ReadOptions(self.jobs, self.scheduler, self.capture, self.keep_left_over, filters)
+        with progress_bar(f"Reading {path.name}") as progress:
+            return read_run(path, options, settings, progress)
+
+
+@dataclass(frozen=True)
+class Gating:
+    """How to judge a comparison."""
+
+    tolerance: Annotated[
+        str | None, Option(metavar="SHARE", help="The slowdown that is allowed: 3%.")
+    ] = None
+    only: Annotated[
+        list[str] | None,
+        Option(
+            metavar="KIND", help="Judge only gemm, kernel, collective, timeline, rank or metric."
+        ),
+    ] = None
+    strict: Annotated[
+        bool | None, Option("--strict/--no-strict", help="Fail on suspect cases too.")
+    ] = None
+    allow_mismatch: Annotated[
+        bool, Option("--allow-mismatch", help="Compare across devices, ranks or configs.")
+    ] = False
+
+    def apply(self, settings: Settings) -> Settings:
+        from gemmgate.pipeline.api import override
+
+        return override(
+            settings, self.tolerance, self.only, self.strict, self.allow_mismatch or None
+        )

@@ -1,0 +1,139 @@
+"""The output options, spelled the same on every command, and the writing of them."""
+
+import json
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from gemmgate.cli.streams import say
+from gemmgate.model.atomic import write_atomic
+from gemmgate.model.errors import Exit, GemmgateError, file_error
+
+if TYPE_CHECKING:
+    from gemmgate.model.comparison import Comparison
+    from gemmgate.model.run import Run
+
+STDOUT = Path("-")
+
+
+def _file(flag: str, what: str) -> Any:
+    return Option(flag, metavar="FILE", help=what)
+
+
+@dataclass(frozen=True)
+class Outputs:
+    json_file: Annotated[Path | None, _file("--json", "Write JSON; - is stdout.")] = None
+    html: Annotated[Path | None, _file("--html", "Write an offline HTML report.")] = None
+    markdown: Annotated[Path | None, _file("--markdown", "Write Markdown; - is stdout.")] = None
+    junit: Annotated[Path | None, _file("--junit", "Write JUnit XML.")] = None
+    xlsx: Annotated[Path | None, _file("--xlsx", "Write a workbook.")] = None
+    csv: Annotated[Path | None, Option("--csv", metavar="DIR", help="Write a CSV per table.")] = (
+        None
+    )
+
+    @property
+    def files(self) -> list[Path]:
+        return [p for p in (self.json_file, self.html, self.markdown, self.junit, self.xlsx) if p]
+
+    def check(self, inputs: Iterable[Path] = (), save: Path | None = None) -> None:
+        """Before any work is done, refuse outputs that would fail or destroy an input."""
+        from gemmgate.model.storage import check_target, is_run
+
+        targets = [path for path in (*self.files, self.csv, save) if path]
+        if STDOUT in (self.xlsx, self.csv, save):
+            raise GemmgateError("-o, --xlsx and --csv need a path, not -")
+        if len({path.resolve() for path in targets}) < len(targets):
+            raise GemmgateError("two outputs have the same path. Give each its own")
+        for source in (path.resolve() for path in inputs):
+            for path in targets:
+                real = path.resolve()
+                is_input = real == source and (path != self.csv or is_run(source))
+                if is_input or (real.is_file() and real.is_relative_to(source) and _is_data(real)):
+                    raise file_error(
+                        path, "is an input, and inputs are never written. Choose another path"
+                    )
+        for path in self.files:
+            if path.is_dir():
+                raise file_error(path, "is a folder. Give the name of a file")
+        if self.csv and self.csv.is_file():
+            raise file_error(self.csv, "is a file, but --csv writes a folder of tables")
+        if save:
+            check_target(save)
+
+    def emit(self, result: "Run | Comparison", save: Path | None = None) -> int:
+        """Save, write and print a result, and return the exit code that it calls for."""
+        from gemmgate.model.run import Run
+        from gemmgate.reports.compose import compose
+        from gemmgate.reports.terminal import render_terminal
+
+        if save and isinstance(result, Run):
+            result.save(save)
+        self._write(result)
+        aside = STDOUT in self.files
+        say(
+            render_terminal(compose(result, full=False), sys.stderr if aside else sys.stdout),
+            error=aside,
+        )
+        if written := [str(p) for p in (save, *self.files, self.csv) if p and p != STDOUT]:
+            say(f"Wrote {', '.join(written)}\n", error=True)
+        if isinstance(result, Run):
+            return int(Exit.FAILED if result.failed else Exit.OK)
+        return result.exit_code
+
+    def _write(self, result: "Run | Comparison") -> None:
+        from gemmgate.model.run import Run
+        from gemmgate.reports.compose import compose
+
+        if self.json_file:
+            write_json(self.json_file, result.to_dict())
+        if self.markdown:
+            from gemmgate.reports.markdown import render_markdown
+
+            deliver(self.markdown, render_markdown(compose(result, full=False)))
+        if self.junit:
+            from gemmgate.reports import junit
+
+            cases = (
+                junit.run_cases(result)
+                if isinstance(result, Run)
+                else junit.comparison_cases(result)
+            )
+            deliver(self.junit, junit.render_junit(cases).decode())
+        if self.html:
+            from gemmgate.reports.html import render_html
+
+            deliver(self.html, render_html(compose(result, full=True)))
+        if self.csv or self.xlsx:
+            from gemmgate.reports import sheets
+
+            tables = sheets.all_tables(result)
+            if self.xlsx:
+                write_atomic(self.xlsx, sheets.render_workbook(tables))
+            if self.csv:
+                for name, table in tables.items():
+                    write_atomic(self.csv / f"{name}.csv", sheets.render_csv(table))
+
+
+def _is_data(path: Path) -> bool:
+    """Inside an input folder, an earlier report may be replaced, but nothing that would be read."""
+    from gemmgate.model.storage import is_run
+    from gemmgate.readers.registry import FORMATS
+    from gemmgate.readers.source import File
+
+    in_run = is_run(path.parent) and (path.name == "run.json" or path.suffix == ".parquet")
+    return in_run or any(kind.reader.claim([File(path)]) for kind in FORMATS)
+
+
+def write_json(path: Path, document: dict[str, Any]) -> None:
+    deliver(path, json.dumps(document, indent=1, allow_nan=False) + "\n")
+
+
+def deliver(path: Path, text: str) -> None:
+    if path == STDOUT:
+        say(text)
+    else:
+        write_atomic(path, text)

@@ -1,0 +1,61 @@
+"""`gemmgate synth`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from gemmgate.cli.options import split_commas
+from gemmgate.cli.streams import progress_bar, say
+from gemmgate.model.errors import Exit, GemmgateError
+from gemmgate.model.settings import parse_fraction, parse_names
+from gemmgate.synth.plan import PLANTS, VENDORS, Plan
+
+
+def command(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A new folder, or an earlier synth's.")],
+    seed: Annotated[
+        int, Option(metavar="N", help="The same seed gives the same files.")
+    ] = Plan.seed,
+    ranks: Annotated[int, Option(min=1, max=65536, metavar="N")] = Plan.ranks,
+    threads: Annotated[
+        str, Option(metavar="LIST", help="Values of the thread axis, or none.")
+    ] = "256,512",
+    channels: Annotated[
+        str, Option(metavar="LIST", help="Values of the channel axis, or none.")
+    ] = "28,56",
+    repeats: Annotated[int, Option(min=1, metavar="N")] = Plan.repeats,
+    steps: Annotated[int, Option(min=1, metavar="N")] = Plan.steps,
+    layers: Annotated[int, Option(min=1, metavar="N")] = Plan.layers,
+    vendor: Annotated[str, Option(metavar="NAME", help=f"{' or '.join(VENDORS)}.")] = Plan.vendor,
+    plant: Annotated[
+        list[str] | None, Option(metavar="CAUSE", help=f"Plant: {', '.join(PLANTS)}.")
+    ] = None,
+    slowdown: Annotated[str, Option(metavar="SHARE", help="The size of each plant.")] = "20%",
+) -> int:
+    """Write a synthetic sweep, with its true answers beside it."""
+    from gemmgate.synth.writer import ANSWERS, write_sweep
+
+    plan = Plan(
+        seed=seed,
+        ranks=ranks,
+        threads=_axis(threads, "--threads"),
+        channels=_axis(channels, "--channels"),
+        repeats=repeats,
+        steps=steps,
+        layers=layers,
+        vendor=parse_names(vendor, "vendor", VENDORS)[0],
+        plants=parse_names(split_commas(plant), "cause", PLANTS),
+        slowdown=parse_fraction(slowdown, "--slowdown"),
+    )
+    with progress_bar("Writing") as progress:
+        count = write_sweep(folder, plan, progress)
+    say(f"Wrote {count} synthetic traces to {folder}, and their answers to {folder / ANSWERS}\n")
+    return Exit.OK
+
+
+def _axis(text: str, flag: str) -> tuple[int, ...]:
+    values = [] if text == "none" else split_commas([text])
+    if not all(value.isdecimal() and int(value) > 0 for value in values):
+        raise GemmgateError(f"{flag} is {text!r}. Give positive numbers such as 28,56, or none")
+    return tuple(dict.fromkeys(map(int, values)))

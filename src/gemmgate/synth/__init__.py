@@ -1,0 +1,1 @@
+"""Synthetic traces with known answers."""
