@@ -1,0 +1,1 @@
+"""GEMM kernels. Each module has a `Config`, `candidates(gemm)` and `matmul(a, b, ...)`."""

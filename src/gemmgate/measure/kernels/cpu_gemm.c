@@ -1,0 +1,345 @@
+/* out = alpha * A B + beta * bias, for strided batches of float32, bfloat16 and float16.
+ *
+ * The result is cut into tasks that share nothing, so threads never wait for each other. A task
+ * widens a block of B into panels that stay in L2, and sweeps MR rows of A, which stay in L1,
+ * across them. An MR x NR tile of sums lives in registers.
+ *
+ * Set when compiling: LANES (floats in a vector), MR, NR, and PREFETCH (steps of K to look ahead).
+ */
+#include <pthread.h>
+#include <stdlib.h>
+
+#include "vectors.h"
+
+#define NV (NR / LANES)
+#define LINE 16               /* floats in a cache line */
+#define TASK_COLUMNS 4096     /* bounds the float32 sums that are kept for a 16-bit result */
+#define THREAD_WORK (1 << 20) /* multiply-adds that pay for waking a thread */
+#define MOVE_COST (2 * LANES) /* of packing one element, in multiply-adds */
+
+typedef int64_t i64;
+typedef struct { char *data; i64 type, batch, row, column; } Matrix; /* strides in elements */
+typedef void Parallel(void (*)(void *), void *, unsigned threads, unsigned flags);
+
+/* cpu.py packs this. */
+typedef struct {
+    Matrix a, b, bias, out;
+    i64 batch, m, n, k, mc, nc, kc, threads;
+    double alpha, beta;
+    Parallel *parallel; /* the OpenMP runtime that PyTorch's threads wait in, or null */
+} Problem;
+
+typedef struct {
+    Problem p;
+    i64 rows, columns, depth;   /* of one task */
+    i64 down, across, splits;   /* tasks along m, n and k */
+    float *partials;            /* [batch][splits][m][n], where k is split */
+    i64 next, failed;
+} Job;
+
+INLINE i64 min(i64 a, i64 b) { return a < b ? a : b; }
+INLINE i64 parts(i64 size, i64 part) { return (size + part - 1) / part; }
+INLINE i64 round_up(i64 size, i64 unit) { return parts(size, unit) * unit; }
+
+/* The size of equal blocks, none much over `most`, so that the last is no sliver. */
+INLINE i64 even_block(i64 size, i64 most, i64 unit) {
+    return round_up(parts(size, parts(size, most)), unit);
+}
+
+INLINE Matrix at(Matrix x, i64 batch, i64 row, i64 column) {
+    if (x.data) x.data += (batch * x.batch + row * x.row + column * x.column) * item_bytes(x.type);
+    return x;
+}
+
+INLINE Matrix floats(float *data, i64 row) { return (Matrix){(char *)data, FLOAT32, 0, row, 1}; }
+INLINE Matrix flipped(Matrix x) { return (Matrix){x.data, x.type, x.batch, x.column, x.row}; }
+
+/* Packing. Element (i, j) goes to to[i * step + j / NR * panel + j % NR]; rows are padded with
+ * zeros to whole vectors. With panel = NR that is a plain row-major block. */
+
+INLINE void pack_as(float *to, i64 step, i64 panel, Matrix x, i64 rows, i64 columns, int type) {
+    const i64 size = item_bytes(type), down = x.row * size, along = x.column * size;
+    i64 done_rows = 0, done_columns = 0;
+    if (x.column == 1) {
+        done_rows = rows, done_columns = columns / LANES * LANES;
+        for (i64 i = 0; i < rows; i++) {
+            const char *from = x.data + i * down;
+            float *line = to + i * step;
+            i64 j = 0;
+            for (; j + NR <= columns; j += NR, line += panel)
+                UNROLLED for (int v = 0; v < NR; v += LANES) {
+                    if (v * size % 64 == 0) __builtin_prefetch(from + 4 * down + (j + v) * size);
+                    store(line + v, load(from + (j + v) * size, type), FLOAT32);
+                }
+            for (; j < done_columns; j += LANES, line += LANES)
+                store(line, load(from + j * size, type), FLOAT32);
+        }
+    } else if (x.row == 1) {
+        done_rows = rows / LANES * LANES, done_columns = columns / LANES * LANES;
+        for (i64 j = 0; j < done_columns; j += LANES)
+            for (i64 i = 0; i < done_rows; i += LANES) {
+                const char *from = x.data + j * along + i * size;
+                float *corner = to + i * step + j / NR * panel + j % NR;
+                vec square[LANES];
+                UNROLLED for (int v = 0; v < LANES; v++, from += along) {
+                    __builtin_prefetch(from + LANES * along, 0, 2);
+                    square[v] = load(from, type);
+                }
+                transpose(square);
+                UNROLLED for (int v = 0; v < LANES; v++) store(corner + v * step, square[v], FLOAT32);
+            }
+    }
+    for (i64 i = done_columns == columns ? done_rows : 0; i < rows; i++)
+        for (i64 j = i < done_rows ? done_columns : 0; j < columns; j += LANES) {
+            vec some = load_some(x.data + i * down + j * along, along, min(columns - j, LANES), type);
+            store(to + i * step + j / NR * panel + j % NR, some, FLOAT32);
+        }
+}
+
+static void pack(float *to, i64 step, i64 panel, Matrix x, i64 rows, i64 columns) {
+    if (x.type == FLOAT32) pack_as(to, step, panel, x, rows, columns, FLOAT32);
+    else if (x.type == BFLOAT16) pack_as(to, step, panel, x, rows, columns, BFLOAT16);
+    else pack_as(to, step, panel, x, rows, columns, FLOAT16);
+}
+
+/* Register tiles. */
+
+/* Where a tile's sums go: to = alpha * sums + beta * from. `from` may have no data. */
+typedef struct { Matrix from, to; float alpha, beta; } Sink;
+
+static void drain(const float *sums, i64 step, const Sink *sink, i64 row, i64 column, i64 rows,
+                  i64 columns) {
+    const Matrix from = at(sink->from, 0, row, column), to = at(sink->to, 0, row, column);
+    const i64 in = item_bytes(from.type), out = item_bytes(to.type);
+    for (i64 i = 0; i < rows; i++)
+        for (i64 j = 0; j < columns; j += LANES) {
+            const i64 count = min(columns - j, LANES);
+            vec value = sink->alpha * load(sums + i * step + j, FLOAT32);
+            if (from.data) {
+                const char *source = from.data + (i * from.row + j * from.column) * in;
+                value += sink->beta * (count == LANES && from.column == 1
+                                           ? load(source, from.type)
+                                           : load_some(source, from.column * in, count, from.type));
+            }
+            char *target = to.data + (i * to.row + j * to.column) * out;
+            if (count == LANES && to.column == 1) store(target, value, to.type);
+            else store_some(target, value, to.column * out, count, to.type);
+        }
+}
+
+INLINE int is_plain(Matrix x) { return x.type == FLOAT32 && x.column == 1; }
+
+INLINE void tile_of(const int rows, const int vectors, i64 depth, const float *a, i64 step,
+                    const float *b, const Sink *sink, i64 row, i64 column, i64 columns) {
+    vec sums[MR][NV];
+    UNROLLED for (int i = 0; i < rows; i++)
+        UNROLLED for (int v = 0; v < vectors; v++) sums[i][v] = (vec){0};
+    const Matrix corner = at(sink->to, 0, row, column);
+    for (int i = 0; i < rows; i++)
+        for (i64 byte = 0; byte < columns * item_bytes(corner.type); byte += 64)
+            __builtin_prefetch(at(corner, 0, i, 0).data + byte, 1, 2);
+    for (i64 p = 0; p < depth; p++, b += NR) {
+        vec line[NV];
+        UNROLLED for (int v = 0; v < vectors; v++) {
+            if (PREFETCH && v * LANES % LINE == 0) __builtin_prefetch(b + PREFETCH * NR + v * LANES);
+            line[v] = load(b + v * LANES, FLOAT32);
+        }
+        UNROLLED for (int i = 0; i < rows; i++)
+            UNROLLED for (int v = 0; v < vectors; v++) sums[i][v] += a[i * step + p] * line[v];
+    }
+    if (rows == MR && vectors == NV && columns == NR && is_plain(corner) &&
+        (!sink->from.data || is_plain(sink->from))) {
+        const Matrix from = at(sink->from, 0, row, column);
+        const float alpha = sink->alpha, beta = sink->beta;
+        UNROLLED for (int i = 0; i < MR; i++)
+            UNROLLED for (int v = 0; v < NV; v++) {
+                vec value = alpha * sums[i][v];
+                if (from.data) value += beta * load((float *)from.data + i * from.row + v * LANES, FLOAT32);
+                store((float *)corner.data + i * corner.row + v * LANES, value, FLOAT32);
+            }
+        return;
+    }
+    vec spilled[MR][NV];
+    UNROLLED for (int i = 0; i < rows; i++)
+        UNROLLED for (int v = 0; v < vectors; v++) spilled[i][v] = sums[i][v];
+    drain((const float *)spilled, NR, sink, row, column, rows, columns);
+}
+
+/* One function for each size of tile. Rows that are left over go in powers of two. */
+typedef void Tile(i64, const float *, i64, const float *, const Sink *, i64, i64, i64);
+#define TILE(name, rows, vectors)                                                              \
+    static void name(i64 depth, const float *a, i64 step, const float *b, const Sink *sink,    \
+                     i64 row, i64 column, i64 columns) {                                       \
+        if (rows <= MR && vectors <= NV)                                                       \
+            tile_of(rows, vectors, depth, a, step, b, sink, row, column, columns);             \
+    }
+#define TILES(name, rows)                                                                      \
+    TILE(name##_1, rows, 1) TILE(name##_2, rows, 2) TILE(name##_3, rows, 3)                    \
+    TILE(name##_all, rows, NV)                                                                 \
+    static Tile *const name[] = {name##_1, name##_2, name##_3, name##_all};
+TILES(full, MR) TILES(four, 4) TILES(two, 2) TILES(one, 1)
+
+/* Up to MR rows of A, across all the panels of a block of B. */
+static void sweep(i64 rows, i64 columns, i64 depth, const float *a, i64 step, const float *b,
+                  i64 panel, const Sink *sink, i64 row, i64 column) {
+    while (rows) {
+        const i64 height = rows == MR ? MR : rows >= 4 ? 4 : rows >= 2 ? 2 : 1;
+        Tile *const *tiles = height == MR ? full : height == 4 ? four : height == 2 ? two : one;
+        for (i64 j = 0; j < columns; j += NR) {
+            const i64 width = min(columns - j, NR);
+            tiles[min(parts(width, LANES), 4) - 1](depth, a, step, b + j / NR * panel, sink, row,
+                                                   column + j, width);
+        }
+        rows -= height, row += height, a += height * step;
+    }
+}
+
+/* Tasks. */
+
+typedef struct { i64 size; float data[] __attribute__((aligned(64))); } Workspace;
+static pthread_key_t workspace_key;
+
+__attribute__((constructor)) static void make_key(void) { pthread_key_create(&workspace_key, free); }
+
+/* Each thread keeps its buffer: faulting in fresh pages would cost more than a small GEMM. */
+static float *workspace(i64 size) {
+    Workspace *kept = pthread_getspecific(workspace_key);
+    if (!kept || kept->size < size) {
+        free(kept);
+        if (posix_memalign((void **)&kept, 64, sizeof *kept + size * sizeof(float))) kept = NULL;
+        else memset(kept, 0, sizeof *kept + size * sizeof(float)), kept->size = size;
+        pthread_setspecific(workspace_key, kept);
+    }
+    return kept ? kept->data : NULL;
+}
+
+static int multiply(const Problem *p, Matrix a, Matrix b, Sink last, i64 m, i64 n, i64 k) {
+    const i64 kc = even_block(k, p->kc, LINE);
+    /* A shallow block of B may be that much wider in the same cache. */
+    const i64 nc = even_block(n, p->nc * (p->kc > kc ? p->kc / kc : 1), NR);
+    /* An odd number of lines apart, so that rows and panels do not crowd the same cache sets. */
+    const i64 step = kc | LINE, panel = round_up(kc * NR, LINE) | LINE;
+    /* A is packed a strip at a time, just before its first use, and kept only if used again. */
+    const i64 strip = a.column == 1 ? MR : MR * LANES, kept = n > nc ? m : min(m, strip);
+    const int in_place = is_plain(a) && n <= nc;
+    const i64 sums_step = k > kc && !is_plain(last.to) ? round_up(n, LINE) | LINE : 0;
+    float *packed_b = workspace(nc / NR * panel + kept * step + m * sums_step);
+    if (!packed_b) return 1;
+    float *packed_a = packed_b + nc / NR * panel;
+    const Matrix sums = sums_step ? floats(packed_a + kept * step, sums_step) : last.to;
+
+    for (i64 q = 0; q < k; q += kc) {
+        const i64 depth = min(k - q, kc);
+        Sink sink = last;
+        if (q) sink.from = sums, sink.beta = 1;
+        if (q + kc < k) sink.to = sums;
+        for (i64 j = 0; j < n; j += nc) {
+            const i64 columns = min(n - j, nc);
+            pack(packed_b, NR, panel, at(b, 0, q, j), depth, columns);
+            for (i64 i = 0; i < m; i += MR) {
+                float *rows = in_place ? (float *)at(a, 0, i, q).data : packed_a + i % kept * step;
+                if (!in_place && j == 0 && i % strip == 0)
+                    pack(rows, step, NR, at(a, 0, i, q), min(m - i, strip), depth);
+                sweep(min(m - i, MR), columns, depth, rows, in_place ? a.row : step, packed_b,
+                      panel, &sink, i, j);
+            }
+        }
+    }
+    return 0;
+}
+
+static void work(void *shared) {
+    Job *job = shared;
+    const Problem *p = &job->p;
+    const i64 tasks = p->batch * job->splits * job->down * job->across;
+    for (i64 task; (task = __atomic_fetch_add(&job->next, 1, __ATOMIC_RELAXED)) < tasks;) {
+        const i64 slab = task / (job->down * job->across), batch = slab / job->splits;
+        const i64 i = task / job->across % job->down * job->rows;
+        const i64 j = task % job->across * job->columns, q = slab % job->splits * job->depth;
+        Sink sink = {at(p->bias, batch, i, j), at(p->out, batch, i, j), p->alpha, p->beta};
+        if (job->partials) {
+            float *corner = job->partials + (slab * p->m + i) * p->n + j;
+            sink = (Sink){.to = floats(corner, p->n), .alpha = 1};
+        }
+        if (multiply(p, at(p->a, batch, i, q), at(p->b, batch, q, j), sink, min(p->m - i, job->rows),
+                     min(p->n - j, job->columns), min(p->k - q, job->depth)))
+            __atomic_store_n(&job->failed, 1, __ATOMIC_RELAXED);
+    }
+}
+
+/* Cuts m, n and k so that the slowest thread has the least to multiply and to move. */
+static void plan(Job *job, i64 threads) {
+    const Problem *p = &job->p;
+    const i64 share = p->batch >= 4 * threads ? 1 : threads;
+    double best = -1;
+    for (i64 splits = 1; splits <= share; splits *= 2)
+        for (i64 down = 1; down * splits <= share; down++) {
+            const i64 rows = even_block(p->m, min(parts(p->m, down), p->mc), MR);
+            const i64 across = share / (down * splits);
+            const i64 columns = even_block(p->n, min(parts(p->n, across), TASK_COLUMNS), NR);
+            const i64 depth = round_up(parts(p->k, splits), LINE), slabs = parts(p->k, depth);
+            const i64 tasks = p->batch * slabs * parts(p->m, rows) * parts(p->n, columns);
+            const double height = min(rows, p->m), width = round_up(min(columns, p->n), LANES);
+            double cost = parts(tasks, threads) * (height * width + MOVE_COST * (height + width)) * depth;
+            if (slabs > 1) cost += 4.0 * MOVE_COST * p->batch * slabs * p->m * p->n;
+            if (best >= 0 && cost >= best) continue;
+            best = cost;
+            job->rows = rows, job->columns = columns, job->depth = depth;
+            job->down = parts(p->m, rows), job->across = parts(p->n, columns), job->splits = slabs;
+        }
+}
+
+static void *thread_main(void *job) { return work(job), NULL; }
+
+static void run(Job *job, i64 threads) {
+    if (threads > 1 && job->p.parallel) {
+        /* Always the whole team: OpenMP ends and restarts threads when its size changes. */
+        job->p.parallel(work, job, job->p.threads, 0);
+        return;
+    }
+    pthread_t helpers[threads];
+    i64 started = 0;
+    while (started < threads - 1 && !pthread_create(helpers + started, NULL, thread_main, job)) started++;
+    work(job);
+    while (started) pthread_join(helpers[--started], NULL);
+}
+
+static void add_partials(const Job *job) {
+    const Problem *p = &job->p;
+    const i64 size = p->m * p->n;
+    for (i64 batch = 0; batch < p->batch; batch++) {
+        float *sums = job->partials + batch * job->splits * size;
+        for (i64 slab = 1; slab < job->splits; slab++) {
+            const float *more = sums + slab * size;
+            i64 i = 0;
+            for (; i + LANES <= size; i += LANES)
+                store(sums + i, load(sums + i, FLOAT32) + load(more + i, FLOAT32), FLOAT32);
+            for (; i < size; i++) sums[i] += more[i];
+        }
+        const Sink sink = {at(p->bias, batch, 0, 0), at(p->out, batch, 0, 0), p->alpha, p->beta};
+        drain(sums, p->n, &sink, 0, 0, p->m, p->n);
+    }
+}
+
+/* Returns 0, or 1 if memory ran out. Every size must be at least 1. */
+int gemm(const void *problem) {
+    Job job = {0};
+    Problem *p = memcpy(&job.p, problem, sizeof job.p);
+    /* Vectors run along n. Where that is the wrong way, compute the transpose. */
+    if (p->m > p->n ? p->n <= LANES / 4 || p->out.row == 1 : p->m > LANES / 4 && p->out.row == 1) {
+        const Problem was = *p;
+        p->a = flipped(was.b), p->b = flipped(was.a), p->m = was.n, p->n = was.m;
+        p->bias = flipped(was.bias), p->out = flipped(was.out);
+    }
+    const double cost = ((double)p->m * p->n + MOVE_COST * (p->m + p->n)) * p->k * p->batch;
+    const i64 threads = cost / THREAD_WORK < p->threads ? (i64)(cost / THREAD_WORK) + 1 : p->threads;
+    plan(&job, threads);
+    if (job.splits > 1) {
+        job.partials = calloc(p->batch * job.splits * p->m * p->n + LANES, sizeof(float));
+        if (!job.partials) return 1;
+    }
+    run(&job, threads);
+    if (job.partials && !job.failed) add_partials(&job);
+    free(job.partials);
+    return job.failed;
+}
