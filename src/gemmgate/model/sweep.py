@@ -5,6 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from urllib.parse import unquote
 
+#: What `gemmgate profile` leaves beside each repeat's traces.
+POINT_RECORD, LOG = "gemmgate-point.json", "log.txt"
+
 _REPEAT = re.compile(r"(?:repeat|rep|trial)[-_=]?(\d{1,9})", re.I)
 _RANK_FOLDER = re.compile(r"(?:rank|worker|gpu)[-_=]?(\d{1,9})", re.I)
 _RANK_IN_NAME = re.compile(r"(?<![a-z])rank[-_=]?(\d{1,9})(?!\d)", re.I)

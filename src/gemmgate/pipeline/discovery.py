@@ -8,7 +8,7 @@ from pathlib import Path
 from gemmgate.model.errors import GemmgateError, file_error
 from gemmgate.model.run import Notice
 from gemmgate.model.storage import is_run
-from gemmgate.model.sweep import Place, natural_key, place_of
+from gemmgate.model.sweep import LOG, POINT_RECORD, Place, natural_key, place_of
 from gemmgate.readers.registry import FORMATS, Format
 from gemmgate.readers.source import HEAD_BYTES, File
 
@@ -40,7 +40,10 @@ def discover(root: Path) -> tuple[list[Input], list[Notice]]:
         raise file_error(root, "is not a regular file. Save the data to a file first")
     paths, runs = _walk(root) if root.is_dir() else ([root], [])
     base = root if root.is_dir() else root.parent
-    files, inputs = [File(path) for path in paths], []
+    records = [File(path) for path in paths if path.name == POINT_RECORD and path != root]
+    # What a profiled program printed is not a measurement, whatever it looks like.
+    notes = {record.path.with_name(name) for record in records for name in (POINT_RECORD, LOG)}
+    files, inputs = [File(path) for path in paths if path not in notes], []
     for kind in FORMATS:
         groups = kind.reader.claim(files) if files else ()
         inputs += [Input(kind, tuple(group), _place(group[0], base)) for group in groups]
@@ -50,9 +53,17 @@ def discover(root: Path) -> tuple[list[Input], list[Notice]]:
         _check_not_a_lost_trace(file, base, alone=root.is_file())
     if not inputs and runs:
         return [Input(None, (run,), _place(run / "run.json", base)) for run in runs], []
+    if not inputs and records:
+        raise GemmgateError(_failed(records[0]).message)
     if not inputs:
         raise file_error(root, f"holds nothing that gemmgate can read. {_LOOKED_FOR}")
-    return inputs, [Notice("set_aside", f"{run} is a saved run, and was not read") for run in runs]
+    skipped = [Notice("set_aside", f"{run} is a saved run, and was not read") for run in runs]
+    return inputs, skipped + [_failed(file) for file in records if b'"done"' not in file.head[:100]]
+
+
+def _failed(record: File) -> Notice:
+    folder = record.path.parent
+    return Notice("failed_point", f"{folder} has no data: its program failed. See {LOG} there")
 
 
 def _walk(root: Path) -> tuple[list[Path], list[Path]]:

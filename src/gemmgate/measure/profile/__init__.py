@@ -1,0 +1,1 @@
+"""Runs an unmodified program under a profiler, once per point of a sweep."""

@@ -1,0 +1,278 @@
+"""Turns torch.profiler on inside an unmodified program.
+
+This file is copied out as `sitecustomize.py`, and runs in the user's Python, which need not have
+gemmgate. It does nothing until the process does real work, so launchers and data loaders stay
+untouched. Steps are marked by the best clock that the program offers:
+
+1. an optimizer's step;
+2. with no optimizer, each call of an outermost module that is called repeatedly;
+3. with neither, there are no steps, and GEMMs and collectives are counted instead.
+"""
+
+from __future__ import annotations
+
+import atexit
+import importlib.machinery
+import importlib.util
+import json
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+_CALLS, _MODULES, _OPTIMIZER = range(3)
+_WARMUP_CALLS_PER_STEP = 5
+_CALLS_PER_STEP = 200
+_WORK = {
+    "aten": ("mm", "addmm", "bmm", "baddbmm", "_scaled_mm", "convolution"),
+    "c10d": (
+        "allreduce_",
+        "broadcast_",
+        "allgather_",
+        "_allgather_base_",
+        "_reduce_scatter_base_",
+        "alltoall_base_",
+    ),
+}
+
+
+class Recording:
+    """One run of the profiler."""
+
+    def __init__(self, torch: Any, folder: Path) -> None:
+        import socket
+
+        self._torch, self._folder, self._host = torch, folder, socket.gethostname()
+        activities = torch.profiler.supported_activities()
+        self._profiler = torch.profiler.profile(activities=activities, record_shapes=True)
+        self._profiler.prepare_trace()
+        self._step: Any = None
+        self.rank: int | None = None
+
+    def start(self) -> None:
+        torch, dist = self._torch, self._torch.distributed
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # or the warm-up's kernels would spill into the window
+        self._profiler.start_trace()
+        self._profiler.add_metadata("torch_version", torch.__version__)
+        self._profiler.add_metadata("host_name", self._host)
+        stated = os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or "0"
+        self.rank = (
+            dist.get_rank() if dist.is_available() and dist.is_initialized() else int(stated)
+        )
+
+    def begin_step(self, number: int | None) -> None:
+        if self._step is not None:
+            self._step.__exit__(None, None, None)
+        self._step = None
+        if number is not None:
+            self._step = self._torch.profiler.record_function(f"ProfilerStep#{number}")
+            self._step.__enter__()
+
+    def stop(self, keep: bool) -> None:
+        if self.rank is None:
+            self._profiler.start_trace()
+        self.begin_step(None)
+        self._profiler.stop_trace()
+        if keep and self.rank is not None:
+            name = f"rank{self.rank}.{self._host}.{os.getpid()}.pt.trace.json"
+            self._profiler.export_chrome_trace(str(self._folder / f".{name}"))
+            (self._folder / f".{name}").replace(self._folder / name)
+
+
+class Watcher:
+    """Decides when to record.
+
+    Without an optimizer it cannot know whether the program will outlast the warm-up. So the
+    warm-up is recorded too, and its trace is replaced once the real window has enough in it.
+    """
+
+    def __init__(self, torch: Any, folder: str, warmup: int, steps: int) -> None:
+        self._torch, self._folder, self._warmup, self._steps = torch, Path(folder), warmup, steps
+        self._recording: Recording | None = None
+        self._clock: int | None = None
+        self._ticks = 0
+        self._keep_from = 0  # the tick from which the open recording is worth saving
+        self._owner: int | None = None  # the process that is being recorded
+        self._anchor: Any = None  # the optimizer or module whose calls are the steps
+        self._seen: set[int] = set()
+        self._depth = 0
+        self._repeating = False
+        self._libraries: list[Any] = []
+        self._module_hooks: list[Any] = []
+
+    def install(self) -> None:
+        from torch.optim.optimizer import register_optimizer_step_post_hook
+
+        register_optimizer_step_post_hook(self._after_optimizer)
+        modules = self._torch.nn.modules.module
+        self._module_hooks = [
+            modules.register_module_forward_pre_hook(self._before_module),
+            modules.register_module_forward_hook(self._after_module, always_call=True),
+        ]
+        for namespace, names in _WORK.items():
+            self._libraries.append(self._torch.library.Library(namespace, "IMPL"))
+            for name in names:
+                if op := getattr(getattr(self._torch.ops, namespace), name, None):
+                    self._watch(self._libraries[-1], op.default)
+        construct = self._torch.optim.Optimizer.__init__
+
+        def construct_and_note(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+            construct(optimizer, *args, **kwargs)
+            if self._clock != _OPTIMIZER and self._eligible():
+                self._switch(_OPTIMIZER)
+                self._advance(self._warmup, self._warmup + self._steps, prepare=True)
+
+        self._torch.optim.Optimizer.__init__ = construct_and_note
+
+    def _watch(self, library: Any, op: Any) -> None:
+        """BackendSelect is on every call's way, and no backend's own kernel lives there."""
+        key = self._torch._C.DispatchKey.BackendSelect
+
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            before = self._recording
+            if not self._repeating and not getattr(args[0], "is_meta", False):
+                self._before_work()
+            if self._recording not in (before, None):
+                # The profiler started just now, so it must see this call from its beginning.
+                self._repeating = True
+                try:
+                    return op(*args, **kwargs)
+                finally:
+                    self._repeating = False
+            return op.redispatch(keys.remove(key), *args, **kwargs)
+
+        library.impl(op, kernel, "BackendSelect", with_keyset=True)
+
+    def _eligible(self) -> bool:
+        # The profiler belongs to one thread, and autograd restores that thread's state.
+        return (
+            self._owner in (None, os.getpid())
+            and threading.current_thread() is threading.main_thread()
+            and self._torch._C._current_graph_task_id() == -1
+            and self._torch.utils.data.get_worker_info() is None
+        )
+
+    def _switch(self, clock: int) -> None:
+        """Go over to a better clock, and take out the hooks of the worse ones."""
+        if self._owner is None:
+            from multiprocessing.util import Finalize
+
+            self._owner = os.getpid()
+            atexit.register(self._close)
+            Finalize(None, self._close, exitpriority=100)  # a forked rank skips atexit
+        self._ticks = -1
+        self._close()
+        self._clock, self._ticks, self._anchor = clock, 0, None
+        while clock > _CALLS and self._libraries:
+            self._libraries.pop()._destroy()
+        if clock > _MODULES:
+            self._unhook_modules()
+
+    def _unhook_modules(self) -> None:
+        while self._module_hooks:
+            self._module_hooks.pop().remove()
+
+    def _open(self, keep_from: int, start: bool = True) -> None:
+        self._close()
+        if self._torch.autograd._profiler_enabled():
+            print("gemmgate: the program runs a profiler of its own", file=sys.stderr)
+            return
+        self._recording, self._keep_from = Recording(self._torch, self._folder), keep_from
+        if start:
+            self._recording.start()
+
+    def _close(self) -> None:
+        if self._recording and self._owner == os.getpid():
+            recording, self._recording = self._recording, None
+            recording.stop(keep=self._ticks >= self._keep_from)
+
+    def _advance(self, first: int, end: int, prepare: bool = False) -> None:
+        """Step `self._ticks` is about to begin. Steps from `first` to before `end` are recorded."""
+        tick = self._ticks
+        if prepare and tick == max(first - 1, 0):
+            self._open(first + 1, start=False)  # the profiler has a warm-up of its own
+        if tick == first and prepare and self._recording:
+            self._recording.start()
+        elif tick == first and not prepare:
+            self._open(first + 1)
+        if tick == end:
+            self._close()
+        elif first <= tick and self._recording:
+            self._recording.begin_step(tick)
+
+    def _after_optimizer(self, optimizer: Any, *_: Any) -> None:
+        if self._clock == _OPTIMIZER and self._eligible():
+            self._anchor = self._anchor or id(optimizer)
+            if self._anchor == id(optimizer):
+                self._ticks += 1
+                self._advance(self._warmup, self._warmup + self._steps, prepare=True)
+
+    def _before_module(self, module: Any, *_: Any) -> None:
+        if self._torch.compiler.is_compiling() or not self._eligible():
+            return
+        self._depth += 1
+        if self._depth > 1:
+            return
+        if self._clock != _MODULES:
+            self._switch(_MODULES)
+            self._open(0)
+        if self._anchor is None and id(module) in self._seen:
+            self._anchor = id(module)
+        self._seen.add(id(module))
+        if self._anchor == id(module):
+            self._ticks += 1
+            first = max(self._warmup, 1)
+            self._advance(first, first + self._steps)
+            if self._ticks == first + self._steps:
+                self._unhook_modules()
+
+    def _after_module(self, *_: Any) -> None:
+        if not self._torch.compiler.is_compiling() and self._eligible():
+            self._depth -= 1
+
+    def _before_work(self) -> None:
+        if self._clock not in (None, _CALLS) or not self._eligible():
+            return
+        if self._clock is None:
+            self._switch(_CALLS)
+            self._open(0)
+        first = self._warmup * _WARMUP_CALLS_PER_STEP
+        if self._ticks == first > 0:
+            self._open(2 * first)
+        elif self._ticks == first + self._steps * _CALLS_PER_STEP:
+            self._close()
+        self._ticks += 1
+
+
+class _AfterTorch:
+    """An import finder that installs the watcher once the program has imported torch."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._settings = settings
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        spec: Any = importlib.machinery.PathFinder.find_spec(name) if name == "torch" else None
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_install(module: Any) -> None:
+                execute(module)
+                Watcher(module, **self._settings).install()
+
+            spec.loader.exec_module = execute_and_install
+        return spec
+
+
+def _run_shadowed() -> None:
+    """The environment's own sitecustomize, which this one hides."""
+    others = [entry for entry in sys.path if Path(entry) != Path(__file__).parent]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+    if spec and spec.loader:
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, _AfterTorch(json.loads(os.environ["GEMMGATE_PROFILE"])))
+    _run_shadowed()
