@@ -83,7 +83,7 @@ def quality_remarks(run: Run) -> list[Notice]:
             remarks.append(Notice(code, text.format(count=hit[column].sum(), files=_files(hit))))
     if len(devices := run.summary["devices"]) > 1:
         remarks.append(Notice("mixed_devices", f"the files are from {' and '.join(devices)}"))
-    if share := run.summary["unshaped_gemm_share"]:
+    if run.kind == "trace" and (share := run.summary["unshaped_gemm_share"]):
         ways = [_GET_SHAPES[why] for why in run.origin.get("unshaped", ()) if why in _GET_SHAPES]
         advice = f". For their shapes, {'; or '.join(ways)}" if ways else ""
         amount = f"{share:.0%}" if share >= 0.01 else "under 1%"

@@ -1,6 +1,7 @@
 """Names and bandwidths of collectives, by the conventions of nccl-tests."""
 
 import re
+from functools import lru_cache
 from typing import Any
 
 # Searched in a name with its separators removed. The first match wins.
@@ -25,6 +26,7 @@ _OPS = (
 POINT_TO_POINT = ("send", "recv", "send_recv")
 
 
+@lru_cache(maxsize=1024)
 def collective_op(name: str) -> str | None:
     """`nccl:_all_gather_base` and `ncclDevKernel_AllGather_RING_LL` are both `all_gather`."""
     plain = re.sub(r"[^a-z0-9]", "", name.lower())

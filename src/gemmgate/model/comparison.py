@@ -65,6 +65,7 @@ class Mismatch:
     config: str | None
     code: str
     message: str
+    waivable: bool  # by --allow-mismatch
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,6 +1,7 @@
 """Element types: PyTorch's names, their sizes, and the other spellings found in files."""
 
 import re
+from functools import lru_cache
 
 #: Bytes per logical element. `tf32` is float32 storage multiplied at reduced precision.
 ITEM_BYTES: dict[str, float] = {
@@ -53,6 +54,7 @@ _CANONICAL = {name: name for name in ITEM_BYTES} | {
 _NAMESPACE = re.compile(r"struct |c10::|at::|torch\.")
 
 
+@lru_cache(maxsize=256)
 def canonical_dtype(spelling: str | None) -> str | None:
     """`c10::BFloat16`, `BFloat16` and `bf16` are all `bfloat16`. None if it is not a dtype."""
     return _CANONICAL.get(_NAMESPACE.sub("", spelling or "").strip().lower())

@@ -114,7 +114,8 @@ def load_run(folder: Path) -> Run:
         if zlib.crc32(data) != table.crc32:
             raise file_error(path, "is damaged: its checksum differs. Restore or record it again")
         frame = pl.read_parquet(io.BytesIO(data))
-        samples[name] = conform(name, frame) if name in SCHEMAS else frame
+        own = dict(frame.schema)
+        samples[name] = conform(name, frame, {**own, **SCHEMAS[name]}) if name in SCHEMAS else frame
     if "sources" not in samples:
         raise file_error(folder / MANIFEST, "is damaged: it lists no table of sources")
     return Run(samples, manifest.origin, tuple(manifest.warnings))

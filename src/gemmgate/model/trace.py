@@ -11,6 +11,9 @@ import polars as pl
 from gemmgate.model.gemm import Gemm
 from gemmgate.model.run import Notice
 
+#: The timers of PyTorch's profiler.
+GPU_TIMER, CPU_TIMER = "gpu kernels", "cpu ops"
+
 GPU_SCHEMA: dict[str, Any] = {
     "name": pl.Categorical,
     "activity": pl.Categorical,  # kernel, memcpy or memset
@@ -75,7 +78,7 @@ class Trace:
     device: str | None = None
     rocm: bool = False
     host: str | None = None
-    timer: str = "gpu kernels"
+    timer: str = GPU_TIMER
     base_ns: int = 0
     versions: Mapping[str, str] = field(default_factory=dict)
     synthetic: bool = False

@@ -8,13 +8,13 @@ from typing import Any
 
 import polars as pl
 
-from gemmgate.analysis.attribution import CPU_TIMER
 from gemmgate.analysis.matching import match_collectives
 from gemmgate.analysis.merge import merge, stamp
 from gemmgate.model.errors import GemmgateError, file_error
 from gemmgate.model.run import Notice, Run
 from gemmgate.model.schema import DEFAULT_CONFIG, from_rows
 from gemmgate.model.sweep import Place, folder_axes
+from gemmgate.model.trace import CPU_TIMER, GPU_TIMER
 from gemmgate.pipeline.discovery import Input
 
 
@@ -86,6 +86,7 @@ def _set_aside(pieces: list[Piece]) -> tuple[list[Piece], list[Notice]]:
             piece.source["timer"] = None
     kinds = {piece.run.kind for piece in pieces}
     kind = next((k for k in ("trace", "counters") if k in kinds), pieces[0].run.kind)
+    from_torch = any(p.raw_trace and p.source["timer"] == GPU_TIMER for p in pieces)
     kept, notices = [], []
     for piece in pieces:
         idle = piece.raw_trace and piece.run.samples["step_times"].is_empty()
@@ -93,6 +94,8 @@ def _set_aside(pieces: list[Piece]) -> tuple[list[Piece], list[Notice]]:
             why = f"holds {piece.run.kind} data, unlike the other files. Analyse it by itself"
         elif piece.raw_trace and on_gpu and piece.source["timer"] == CPU_TIMER:
             why = "has no GPU work, unlike the other traces"
+        elif from_torch and piece.source["timer"] not in (GPU_TIMER, CPU_TIMER, None):
+            why = "is from another profiler than the PyTorch traces. Analyse its folder by itself"
         elif idle and not piece.source["truncated"]:
             why = "has no kernels and no ops"
         else:

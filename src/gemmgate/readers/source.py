@@ -11,7 +11,8 @@ from typing import BinaryIO
 
 from gemmgate.model.errors import GemmgateError, file_error
 
-CHUNK_BYTES = 1 << 20
+# Small enough to stay in the L2 cache, and for malloc to reuse rather than map afresh.
+CHUNK_BYTES = 1 << 18
 HEAD_BYTES = 1 << 16
 
 # Real traces shrink 10 to 30 times, and deflate cannot do better than about 1,000.
@@ -103,7 +104,7 @@ def _inflate(file: BinaryIO, path: Path, size: int) -> Iterator[bytes]:
             member = isal_zlib.decompressobj(31)
         try:
             chunk = member.decompress(pending, size)
-        except isal_zlib.IsalError as error:
+        except isal_zlib.error as error:  # type: ignore[misc]
             raise file_error(
                 path, f"its gzip data is corrupt before byte {file.tell()}. Copy the file again"
             ) from error

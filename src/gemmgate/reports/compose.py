@@ -80,6 +80,6 @@ def describe(run: Run, base: Run | None = None) -> str:
         for noun in ("config", "repeat", "rank", "step")
         if (count := summary.get(f"{noun}s") or 0) > 1
     ]
-    if run.kind in ("trace", "counters") and (share := summary.get("attributed_share")) is not None:
+    if run.kind == "trace" and (share := summary.get("attributed_share")) is not None:
         parts.append(f"{share:.0%} of compute time attributed to ops")
     return " · ".join(part for part in parts if part)

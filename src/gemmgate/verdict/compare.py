@@ -43,7 +43,7 @@ class _Job:
                 Notice(f"mismatch_{reason.code}", f"{reason.message}; compared anyway")
             )
             return False
-        self.mismatches.append(Mismatch(label, config, reason.code, reason.message))
+        self.mismatches.append(Mismatch(label, config, reason.code, reason.message, waivable))
         self.warnings.append(reason)
         return True
 
@@ -175,15 +175,18 @@ def _claims(job: _Job, match: Match) -> list[Claim]:
 def _finish(job: _Job, match: Match, decided: Sequence[Finding]) -> list[Finding]:
     findings: Sequence[Finding] = without_explained(late_rank(match, decided))
     findings = [*findings, *(f for f in lone_findings(match) if f.kind in job.settings.only)]
+    blocked = False
     for judge in judges(match.base, match.new):
         extension = judge(match.base, match.new, findings, job.settings)
         findings = [replace(finding, run=match.label) for finding in extension.findings]
         job.warnings += extension.warnings
+        for reason in extension.mismatches:
+            blocked = job.mismatch(match.label, match.new.config, reason, waivable=False)
         for name, table in extension.tables.items():
             job.tables[name].append(table.select(pl.lit(match.label).alias("run"), pl.all()))
     if "timeline" in match.base.run.tables and "timeline" in match.new.run.tables:
         job.tables["timeline"].append(_timeline_changes(match))
-    if all(finding.status in ("new", "missing") for finding in findings):
+    if not blocked and all(finding.status in ("new", "missing") for finding in findings):
         asked = "" if len(job.settings.only) > 3 else f" of kind {' or '.join(job.settings.only)}"
         reason = Notice(
             "no_shared_case", f"the two sides share no case{asked}, so nothing was judged"

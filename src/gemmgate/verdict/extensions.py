@@ -20,6 +20,8 @@ class Extension:
     findings: Sequence[Finding]
     tables: Mapping[str, pl.DataFrame] = field(default_factory=dict)
     warnings: Sequence[Notice] = ()
+    #: Reasons why this config cannot pass, which `--allow-mismatch` does not lift.
+    mismatches: Sequence[Notice] = ()
 
 
 #: Called for each config with the baseline, the candidate, and the findings so far.

@@ -15,9 +15,7 @@ from gemmgate.analysis.names import match_names
 from gemmgate.model.errors import file_error
 from gemmgate.model.run import Notice, Run
 from gemmgate.model.schema import conform, from_rows
-from gemmgate.model.trace import Trace
-
-CPU_TIMER = "cpu ops"
+from gemmgate.model.trace import CPU_TIMER, Trace
 
 
 def attribute(trace: Trace, *, keep_left_over: bool = False, graphs: Sequence[Graph] = ()) -> Run:

@@ -72,7 +72,8 @@ def _list(raw: msgspec.Raw) -> list[Any]:
 
 
 def _count(value: Any) -> int | None:
-    return int(value) if re.fullmatch(r"[0-9]{1,17}", str(value)) else None
+    text = str(value)
+    return int(text) if text.isdecimal() and len(text) < 18 else None
 
 
 def _elements(shape: Any) -> int | None:

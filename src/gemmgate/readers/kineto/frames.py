@@ -2,6 +2,8 @@
 
 import json
 import re
+import sys
+from array import array
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -85,7 +87,7 @@ def _frame(
 ) -> pl.DataFrame:
     rows = len(block.name)
     columns = {
-        name: lookup.gather(pl.Series(ids.tolist(), dtype=pl.Int64))
+        name: lookup.gather(_integers(ids))
         for name, lookup in lookups.items()
         if (ids := getattr(block, name))
     }
@@ -93,9 +95,7 @@ def _frame(
     if block.dur:
         columns["dur_ns"] = _nanoseconds(block.dur)
     if block.correlation:
-        columns["correlation"] = pl.Series(block.correlation.tolist(), dtype=pl.Int64).replace(
-            0, None
-        )
+        columns["correlation"] = _integers(block.correlation).replace(0, None)
     if block.gemm:
         columns["gemm"] = _sparse(rows, {row: gemm_ids[at] for row, at in block.gemm.items()})
     if block.comm:
@@ -112,6 +112,12 @@ def _frame(
 def _select(frame: pl.DataFrame, schema: Schema) -> pl.DataFrame:
     absent = {name: pl.lit(None, dtype) for name, dtype in schema.items() if name not in frame}
     return frame.with_columns(**absent).select(list(schema))
+
+
+def _integers(values: "array[int]") -> pl.Series:
+    """Ten times as fast as going through a list, and without NumPy."""
+    packed, shape = pl.Series([values.tobytes()]), pl.Array(pl.Int64, len(values))
+    return packed.bin.reinterpret(dtype=shape, endianness=sys.byteorder).explode()
 
 
 def _sparse(rows: int, values: Mapping[int, int]) -> pl.Series:

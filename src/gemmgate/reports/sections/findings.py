@@ -187,10 +187,7 @@ def _preamble(comparison: Comparison, full: bool) -> Iterator[Block]:
             else []
         )
         yield Text(f"Cannot compare{''.join(f' {p}' for p in place)}: {mismatch.message}", "warn")
-    if any(
-        m.code != "truncated" and "nothing was judged" not in m.message
-        for m in comparison.mismatches
-    ):
+    if any(mismatch.waivable for mismatch in comparison.mismatches):
         yield Text("--allow-mismatch compares what there is.", "quiet")
     if several:
         yield Facts([(label, comparison.verdict_of(label)) for label in comparison.candidates])
