@@ -1,8 +1,131 @@
 """`gemmgate tune`."""
 
-from gemmgate.model.errors import GemmgateError
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from gemmgate.cli.options import Reading
+from gemmgate.cli.outputs import STDOUT, Outputs
+from gemmgate.cli.streams import progress_bar, say
+from gemmgate.model.errors import GemmgateError, file_error, require_extra
+from gemmgate.model.settings import Settings, parse_indices, parse_names
+
+if TYPE_CHECKING:
+    from gemmgate.measure.tuning.plan import Plan
+    from gemmgate.model.run import Run
+
+_SECONDS = {"ms": 1e-3, "": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 
-def command() -> int:
-    """Not built yet."""
-    raise GemmgateError("tune is not built yet")
+def command(
+    sources: Annotated[
+        list[Path],
+        Argument(metavar="SOURCE...", help="TunableOp files, BLAS logs, traces or saved runs."),
+    ],
+    outputs: Outputs,
+    reading: Reading,
+    results: Annotated[
+        Path | None,
+        Option("-o", "--output", metavar="RESULTS", help="The results file to write or resume."),
+    ] = None,
+    budget: Annotated[
+        str | None, Option(metavar="TIME", help="Stop tuning after this long: 90s, 10m, 2h.")
+    ] = None,
+    engine: Annotated[
+        str | None,
+        Option(metavar="NAME", help="tunableop (the default on a GPU) or gemmgate (its kernels)."),
+    ] = None,
+    gpus: Annotated[
+        list[str] | None, Option(metavar="N", help="Share the work among these GPUs: all.")
+    ] = None,
+    cpu: Annotated[bool, Option("--cpu", help="Tune on the CPU although there is a GPU.")] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="List each key as planned or skipped; tune nothing.")
+    ] = False,
+    check: Annotated[
+        Path | None, Option(metavar="RESULTS", help="Exit 1 unless each key has a result there.")
+    ] = None,
+    save: Annotated[
+        Path | None, Option(metavar="RUN", help="Save the report's data as a run in this folder.")
+    ] = None,
+) -> int:
+    """Tune GEMMs, plan the tuning, or check that results cover them."""
+    seconds = math.inf if budget is None else _seconds(budget)
+    if engine is not None:
+        engine = parse_names(engine, "engine", ("tunableop", "gemmgate"))[0]
+    ordinals = parse_indices(gpus, "--gpus")
+    if cpu and ordinals:
+        raise GemmgateError("--cpu and --gpus exclude each other")
+    if check and (dry_run or results):
+        raise GemmgateError("--check only reads. Run it without -o and --dry-run")
+    if not (results or check or dry_run) or results == STDOUT:
+        raise GemmgateError("tune needs -o RESULTS with a file name, --dry-run or --check RESULTS")
+    outputs.check([*sources, *filter(None, (check, results))], save)
+    Outputs(json_file=results).check(sources)
+    settings = reading.settings()
+    plan = _plan(sources, reading, settings)
+    if check:
+        run = _checked(plan, check)
+    elif dry_run or results is None:
+        run = plan.as_run(f"plan for {', '.join(map(str, sources))}")
+    else:
+        require_extra("torch", "torch", "tuning")
+        from gemmgate.measure.tuning.offline import tune
+        from gemmgate.measure.tuning.workers import start_workers
+
+        with start_workers(engine, ordinals, cpu) as workers, progress_bar("Tuning") as progress:
+            run = tune(plan, results, workers, seconds, progress).as_run(str(results))
+
+    from gemmgate.analysis.tables import summarize
+
+    return outputs.emit(summarize(run, settings), save)
+
+
+def write_untuned(run: "Run", path: Path) -> "Run":
+    """Write the run's GEMMs as an untuned file, and return the run with the warnings from that."""
+    from gemmgate.measure.tuning.files import write_untuned_file
+    from gemmgate.measure.tuning.plan import make_plan
+
+    if path == STDOUT:
+        raise GemmgateError("--untuned needs a path, not -")
+    plan = make_plan([run])
+    notices = write_untuned_file(plan.entries, path)
+    say(f"Wrote {path}\n", error=True)
+    return replace(run, remarks=(*run.remarks, *plan.notices, *notices))
+
+
+def _seconds(text: str) -> float:
+    found = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*([a-z]*)", text.strip().lower())
+    if found is None or found[2] not in _SECONDS:
+        raise GemmgateError(f"--budget is {text!r}, which is not a time. Write 90s, 10m or 2h")
+    return float(found[1]) * _SECONDS[found[2]]
+
+
+def _plan(sources: Sequence[Path], reading: Reading, settings: Settings) -> "Plan":
+    from gemmgate.measure.tuning.plan import make_plan
+    from gemmgate.model.run import Notice
+
+    # PyTorch leaves an empty file for a rank that had nothing to record.
+    empty = [path for path in sources if path.is_file() and not path.stat().st_size]
+    for path in empty:
+        if path.suffix != ".csv":
+            raise file_error(path, "is empty. The process may have died before writing it")
+    runs = [reading.read(path, settings) for path in sources if path not in empty]
+    return make_plan(runs, [Notice("empty_file", f"{path} is empty") for path in empty])
+
+
+def _checked(plan: "Plan", results: Path) -> "Run":
+    from gemmgate.measure.tuning.files import read_results
+    from gemmgate.measure.tuning.plan import check_coverage
+    from gemmgate.reports.cells import printable
+
+    run = check_coverage(plan, read_results(results), results)
+    # The summary has room for only a few.
+    lines = (f"no result: {printable(case)}\n" for case in run.sample("failures")["case"])
+    say("".join(lines), error=True)
+    return run

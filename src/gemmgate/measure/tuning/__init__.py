@@ -1,0 +1,1 @@
+"""Tuning, offline and online. Planning and files need no PyTorch; the engines do."""
