@@ -5,19 +5,24 @@ header's letter case, encodings, decimal commas and thousands separators.
 """
 
 import csv
+import io
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import polars as pl
 
-from gemmgate.model.errors import file_error
-from gemmgate.readers.source import CHUNK_BYTES
-from gemmgate.readers.text import decode, read_text
+from gemmgate.model.errors import GemmgateError, file_error
+from gemmgate.readers.source import read_chunks
+from gemmgate.readers.text import MAX_TEXT_BYTES, decode
 
 SEPARATORS = (",", ";", "\t", "|")
-_MAX_LINES_ABOVE_HEADER = 5000
+BLOCK_BYTES = 16 << 20
+_MAX_ROW_BYTES = 64 << 20
+_MAX_LINES_ABOVE_HEADER = 50_000
+_HEADER_WITHIN_BYTES = 4 << 20
+_PROBE_BYTES = 1 << 16
 _BLANKS = ("", "n/a", "na", "#n/a", "null", "none", "-")
 
 #: Given a line's cells, each passed through `fold`, says whether the line is the header.
@@ -64,59 +69,149 @@ def scan_table(
 ) -> tuple[pl.LazyFrame, Layout]:
     """The table in a file, as trimmed strings, with empty cells null and empty rows dropped.
 
-    Columns that `fold` to a `known` name get that name. A plain UTF-8 file is scanned where it
-    lies, so memory follows the columns that the caller selects. Finish with `collect`.
+    Columns that `fold` to a `known` name get that name; of two with one name, the first is kept.
+    Finish with `collect`. A file too large to hold in memory is for `open_table`.
     """
-    source, start = _source(path)
-    layout = find_header(start, is_header)
-    if layout is None:
-        raise file_error(path, f"has no header line of {what}")
-    spelling = {fold(name): name for name in known}
-    names: dict[str, None] = {}
-    for index, cell in enumerate(layout.columns):
-        name = spelling.get(fold(cell), cell)
-        names[name if name and name not in names else f"#{index}"] = None
-    frame = pl.scan_csv(
-        source,
-        has_header=False,
-        separator=layout.separator,
-        skip_lines=layout.header_line + 1,
-        schema=dict.fromkeys(names, pl.String),
-        truncate_ragged_lines=True,
-        missing_columns="insert",
-        encoding="utf8-lossy",
-        raise_if_empty=False,
-        glob=False,
-    )
-    kept = [name for name in names if not re.fullmatch(r"#\d+", name)]
-    trimmed = pl.all().str.strip_chars()
-    frame = frame.select(pl.selectors.by_name(kept))
-    frame = frame.select(pl.when(trimmed != "").then(trimmed).name.keep())
-    # A few columns are enough to tell an empty row, and the others can then stay unread.
-    filled = pl.any_horizontal(pl.selectors.by_name(kept[:8]).is_not_null())
-    return frame.filter(filled), layout
+    table = open_table(path, is_header, what, known)
+    body = bytearray()
+    for block in table.blocks():
+        body += block
+        if len(body) > MAX_TEXT_BYTES:
+            raise file_error(path, f"is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB")
+    frame = trimmed(table.parse(bytes(body), table.columns).lazy())
+    return frame.filter(pl.any_horizontal(pl.all().is_not_null())), table.layout
 
 
 def collect(frame: pl.LazyFrame, path: Path) -> pl.DataFrame:
     try:
-        return frame.collect(engine="streaming")
+        return frame.collect()
     except pl.exceptions.PolarsError as error:
-        reason = str(error).strip().splitlines()[0][:200]
-        raise file_error(path, f"cannot be read as a table: {reason}") from error
+        raise _unreadable(path, error) from error
 
 
-def _source(path: Path) -> tuple[Path | bytes, str]:
-    """What Polars should scan, and the start of its text."""
-    try:
-        with path.open("rb") as file:
-            start = file.read(4 * CHUNK_BYTES)
-    except OSError as error:
-        raise file_error(path, f"cannot read: {error.strerror or error}") from error
-    odd = not start.isascii() or b"\0" in start or b"\x1a" in start or b"\r\r" in start
-    if not odd and start.count(b"\r") <= start.count(b"\r\n") + 1 and b"\n" in start:
-        return path, decode(start)
-    text = read_text(path)
-    return text.encode(), text[: 4 * CHUNK_BYTES]
+def trimmed(frame: pl.LazyFrame) -> pl.LazyFrame:
+    text = pl.selectors.string().str.strip_chars()
+    return frame.with_columns(pl.when(text != "").then(text).name.keep())
+
+
+@dataclass(frozen=True)
+class TableFile:
+    """A table that is read a block at a time, so that memory does not grow with the file."""
+
+    path: Path
+    layout: Layout
+    positions: Mapping[str, int]  # of the columns that have a name
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.positions)
+
+    def blocks(self) -> Iterator[bytes]:
+        """What follows the header, in UTF-8, cut between rows."""
+        above, pending = self.layout.header_line + 1, b""
+        for chunk in read_chunks(self.path, BLOCK_BYTES):
+            pending += chunk
+            cut = max(pending.rfind(b"\n"), 0) or pending.rfind(b"\r", 0, -2)
+            if cut <= 0 or (not above and pending.count(b'"', 0, cut) % 2):
+                if len(pending) > _MAX_ROW_BYTES:
+                    raise file_error(self.path, "has a quote that is never closed, or no line ends")
+                continue
+            block, pending = _plain(pending[: cut + 1]), pending[cut + 1 :]
+            if above:
+                *skipped, block = block.split(b"\n", above)
+                above -= len(skipped)
+                # What is left may end inside a quoted cell, so it waits for the next cut.
+                pending = block + pending
+            else:
+                yield self._unpadded(block)
+        last = _plain(pending).split(b"\n", above)[above:]
+        if last and last[0].strip():
+            yield self._unpadded(last[0])
+
+    def parse(self, block: bytes, columns: Sequence[str]) -> pl.DataFrame:
+        """Some columns of a block, as untrimmed text. Each line is a row, even an empty one."""
+        names = [f"#{index}" for index in range(len(self.layout.columns))]
+        frame = pl.scan_csv(
+            block,
+            has_header=False,
+            separator=self.layout.separator,
+            schema=dict.fromkeys(names, pl.String),
+            truncate_ragged_lines=True,
+            missing_columns="insert",
+            extra_columns="ignore",
+            encoding="utf8-lossy",
+            raise_if_empty=False,
+        )
+        wanted = (pl.col(names[self.positions[name]]).alias(name) for name in columns)
+        return collect(frame.select(wanted), self.path)
+
+    def without_cut_row(self, block: bytes) -> bytes:
+        """The block, less a last row that stops short of the header's columns and of a line end."""
+        last = block[block.rfind(b"\n") + 1 :]
+        cells = split_line(last.decode(errors="replace"), self.layout.separator)
+        short = len(cells) <= max(self.positions.values()) or last.count(b'"') % 2
+        return block[: -len(last)] if last.strip() and short else block
+
+    def numbers(self, frame: pl.DataFrame, columns: Sequence[str]) -> pl.DataFrame:
+        """`frame` with these text columns as Float64. A cell that is no number is an error."""
+        separator = self.layout.separator
+        quick = frame.select(pl.col(c).cast(pl.Float64, strict=False) for c in columns)
+        odd = [c for c in columns if quick[c].null_count() > frame[c].null_count()]
+        if odd or separator != ",":
+            text = trimmed(frame.lazy().select(columns)).collect()
+            cells = pl.concat(text.iter_columns()).alias("cell") if columns else pl.Series([""])
+            marked = cells.filter(cells.str.contains("[.,]")).unique(maintain_order=True)
+            mark = decimal_mark(marked, separator, self.path)
+            odd = odd if mark == "." else list(columns)
+            quick = quick.with_columns(text.select(number(pl.col(c), mark) for c in odd))
+            for name in odd:
+                bad = text.filter(quick[name].is_null() & ~is_blank(pl.col(name)))[name]
+                if len(bad):
+                    raise file_error(self.path, f"{name} is {bad[0][:40]!r}, which is not a number")
+        return frame.with_columns(quick)
+
+    def _unpadded(self, block: bytes) -> bytes:
+        """Polars takes a quote after a space for part of the cell."""
+        separator = self.layout.separator
+        if not re.search(re.escape(separator.encode()) + b' +"[^,;\t|\n]', block[:_PROBE_BYTES]):
+            return block
+        lines, out = io.StringIO(block.decode(errors="replace")), io.StringIO()
+        rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        try:
+            csv.writer(out, delimiter=separator, lineterminator="\n").writerows(rows)
+        except csv.Error as error:
+            raise _unreadable(self.path, error) from error
+        return out.getvalue().encode()
+
+
+def open_table(
+    path: Path, is_header: HeaderTest, what: str, known: Iterable[str] = ()
+) -> TableFile:
+    """Find the header. Columns are named as by `scan_table`."""
+    start = b""
+    for chunk in read_chunks(path):
+        start += chunk
+        if len(start) >= _HEADER_WITHIN_BYTES:
+            break
+    layout = find_header(decode(start), is_header)
+    if layout is None:
+        raise file_error(path, f"has no header line of {what}" if start.strip() else "is empty")
+    spelling = {fold(name): name for name in known}
+    positions: dict[str, int] = {}
+    for index, cell in enumerate(layout.columns):
+        if cell:
+            positions.setdefault(spelling.get(fold(cell), cell), index)
+    return TableFile(path, layout, positions)
+
+
+def _plain(data: bytes) -> bytes:
+    clean = data.isascii() and b"\r" not in data and not data.endswith(b"\x1a")
+    return data if clean else decode(data).encode()
+
+
+def _unreadable(path: Path, error: Exception) -> GemmgateError:
+    reason = str(error).strip().partition("\n")[0][:200]
+    return file_error(path, f"cannot be read as a table: {reason}")
 
 
 def decimal_mark(cells: Iterable[str | None], separator: str, path: Path) -> str:
