@@ -98,13 +98,13 @@ class Reference:
     def check(self, result: object) -> Check:
         if not isinstance(result, Tensor):
             return Check(None, f"it returned {type(result).__name__}, not a tensor")
-        for what, found, wanted in (
+        for what, got, wanted in (
             ("shape", tuple(result.shape), self._shape),
             ("dtype", result.dtype, self._dtype),
             ("device", result.device, self._expected.device),
         ):
-            if found != wanted:
-                return Check(None, f"the result's {what} is {found}, not {wanted}")
+            if got != wanted:
+                return Check(None, f"the result's {what} is {got}, not {wanted}")
         result = result.detach() if result.dim() == 3 else result.detach()[None]
         every = slice(None)
         parts = [(i, j, expected, None) for i, j, expected in self._edges]
