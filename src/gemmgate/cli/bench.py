@@ -1,8 +1,231 @@
 """`gemmgate bench`."""
 
-from gemmgate.model.errors import GemmgateError
+import math
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from gemmgate.cli.options import ConfigFile, Gating, SaveRun, load_settings, split_commas
+from gemmgate.cli.outputs import STDOUT, Outputs, write_json
+from gemmgate.cli.streams import progress_bar, say
+from gemmgate.model.errors import GemmgateError, file_error, require_extra
+from gemmgate.model.run import JSON_FORMAT, Notice
+from gemmgate.model.settings import ReadOptions, Settings, parse_fraction
+
+if TYPE_CHECKING:
+    from gemmgate.measure.bench.cases import Case, Variation
+    from gemmgate.measure.bench.session import Plan
 
 
-def command() -> int:
-    """Not built yet."""
-    raise GemmgateError("bench is not built yet")
+@dataclass(frozen=True)
+class Choosing:
+    """Which GEMMs to run."""
+
+    source: Annotated[
+        Path | None, Option("--from", metavar="PATH", help="The GEMMs of a trace or run.")
+    ] = None
+    top: Annotated[
+        int | None, Option(min=1, metavar="N", help="With --from: only the N costliest.")
+    ] = None
+    capture: Annotated[
+        Path | None, Option(metavar="DIR", help="With --from: traces of graph captures.")
+    ] = None
+    dtype: Annotated[
+        list[str] | None,
+        Option(
+            metavar="A,B", help="float32 (a CPU's default), tf32, float16 (a GPU's), bf16, fp8."
+        ),
+    ] = None
+    layout: Annotated[
+        list[str] | None, Option(metavar="A,B", help="NN (default), NT, TN, TT or all.")
+    ] = None
+    batch: Annotated[int | None, Option(min=1, metavar="N", help="Multiply N pairs a call.")] = None
+    bias: Annotated[bool, Option("--bias", help="Add a bias vector.")] = False
+    scale: Annotated[
+        str, Option(metavar="FACTOR", show_default=False, help="Shrink m, n and k: 0.1, 1/8.")
+    ] = "1"
+
+    def variation(self) -> "Variation":
+        from gemmgate.measure.bench import cases
+
+        dtypes = [cases.parse_dtype(name) for name in split_commas(self.dtype)]
+        layouts = cases.parse_layouts(split_commas(self.layout))
+        return cases.Variation(
+            dtypes, layouts, self.batch, self.bias, cases.parse_scale(self.scale)
+        )
+
+    def traced(self, settings: Settings) -> tuple[list["Case"], list[Notice]]:
+        if self.source is None:
+            if self.top or self.capture:
+                raise GemmgateError("--top and --capture go with --from")
+            return [], []
+        from gemmgate.measure.bench.traced import traced_cases
+        from gemmgate.pipeline.api import read_run
+
+        with progress_bar(f"Reading {self.source.name}") as progress:
+            run = read_run(self.source, ReadOptions(capture=self.capture), settings, progress)
+        return traced_cases(run, self.variation(), self.top)
+
+
+@dataclass(frozen=True)
+class Measuring:
+    """What to run them with, and for how long."""
+
+    impl: Annotated[
+        list[str] | None,
+        Option(
+            metavar="A,B",
+            help="torch (default), cpu, triton, tilelang or MODULE:FUNCTION. "
+            "Options follow colons: cpu:tile=4x32, triton:stages=1:split_k=4.",
+        ),
+    ] = None
+    python: Annotated[
+        list[str] | None,
+        Option(metavar="PATH", help="Run in this environment. Twice: compare the two."),
+    ] = None
+    repeats: Annotated[int, Option(min=1, max=1000, metavar="N", help="Fresh processes.")] = 5
+    seconds: Annotated[
+        float, Option(min=0, metavar="S", help="Time for each case, implementation and repeat.")
+    ] = 0.25
+    precision: Annotated[
+        str, Option(metavar="SHARE", help="Stop sooner at this standard error.")
+    ] = "0.5%"
+    timeout: Annotated[
+        float, Option(min=0.01, max=1e6, metavar="S", help="A call this long has hung.")
+    ] = 600
+    device: Annotated[
+        str | None, Option(metavar="NAME", help="cpu or cuda:N. Default: a GPU if there is one.")
+    ] = None
+    timer: Annotated[
+        str | None, Option(metavar="NAME", help="On a GPU: profiler (default), events or graph.")
+    ] = None
+    threads: Annotated[int | None, Option(min=1, max=4096, metavar="N", help="CPU threads.")] = None
+    peaks: Annotated[
+        bool, Option("--peaks", help="Measure FLOP/s and bandwidth for the roofline.")
+    ] = False
+
+    def plan(self) -> "Plan":
+        from gemmgate.measure.bench.session import Plan
+        from gemmgate.measure.bench.specs import parse_specs
+        from gemmgate.measure.timing import Budget
+
+        if not math.isfinite(self.seconds + self.timeout):
+            raise GemmgateError("--seconds and --timeout must be finite")
+        specs = parse_specs(split_commas(self.impl) or ["torch"])
+        device = self.device or ("cpu" if any(spec.family == "cpu" for spec in specs) else None)
+        # The verdict wants five samples in all, and a huge case should not pay for more.
+        least = 5 if self.repeats == 1 else 3
+        budget = Budget(self.seconds, parse_fraction(self.precision, "--precision"), least)
+        pythons = self.python or [sys.executable]
+        return Plan(
+            specs, pythons, device, self.timer, self.threads, budget, self.timeout, self.peaks
+        )
+
+
+def command(
+    choosing: Choosing,
+    measuring: Measuring,
+    gating: Gating,
+    outputs: Outputs,
+    names: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[CASE...]",
+            show_default=False,
+            help="Names, suites or MxNxK. Default: the suite small on a CPU, large on a GPU.",
+        ),
+    ] = None,
+    output: SaveRun = None,
+    listing: Annotated[bool, Option("--list", help="List the cases, and run nothing.")] = False,
+    config: ConfigFile = None,
+) -> int:
+    """Check and time GEMMs; exit 1 on a wrong result."""
+    from gemmgate.measure.bench.cases import BUILT_IN, look_up, vary
+
+    plan, variation = measuring.plan(), choosing.variation()
+    folders = _folders(output, len(plan.pythons))
+    for folder in folders or [None]:  # type: ignore[list-item]
+        outputs.check([choosing.source] if choosing.source else [], folder)
+    if len(plan.pythons) == 1 and gating != Gating():
+        raise GemmgateError(
+            "there is nothing to judge against. Give --python twice, or use gemmgate compare"
+        )
+    settings = gating.apply(load_settings(config))
+    named = look_up(split_commas(names), settings.suites)
+    traced, notices = choosing.traced(settings)
+    if listing:
+        cases = vary([*named, *traced] or look_up(list(BUILT_IN), {}), variation, None)
+        _list(cases, None if named or traced else settings, outputs.json_file)
+        return 0
+    if not measuring.python:
+        require_extra("torch", "torch", "gemmgate bench")
+
+    from gemmgate.analysis.tables import summarize
+    from gemmgate.measure.bench.record import record
+    from gemmgate.measure.bench.session import Session
+    from gemmgate.measure.bench.settle import compare_environments
+    from gemmgate.measure.bench.traced import without_tf32
+
+    session = Session(plan)
+    try:
+        session.start()
+        gpu = session.environments[0].facts["gpu"]
+        if not gpu:
+            traced = without_tf32(traced)
+        chosen = [*named, *traced] or look_up(["large" if gpu else "small"], settings.suites)
+        cases = vary(chosen, variation, "float16" if gpu else "float32")
+        with progress_bar("Measuring") as progress:
+            session.measure(cases, measuring.repeats, progress)
+        if len(plan.pythons) == 1:
+            run = record(session, session.environments[0], str(output or "bench"), notices)
+            return outputs.emit(summarize(run, settings), output)
+        with progress_bar("Settling suspects") as progress:
+            result = compare_environments(session, measuring.repeats, settings, notices, progress)
+    finally:
+        session.stop()
+    for run, folder in zip((result.base, *result.candidates.values()), folders, strict=False):
+        run.save(folder)
+    code = outputs.emit(result)
+    if folders:
+        say(f"Wrote {', '.join(map(str, folders))}\n", error=True)
+    return code
+
+
+def _folders(output: Path | None, environments: int) -> list[Path]:
+    """Where each environment's run is saved."""
+    from gemmgate.model.storage import is_run
+
+    if output is None or environments == 1 or output == STDOUT:
+        return [output] if output else []
+    if output.is_file() or is_run(output):
+        raise file_error(output, "cannot hold the runs base and new. Choose another folder")
+    names = ["base", "new", *(f"new{number}" for number in range(2, environments))]
+    return [output / name for name in names]
+
+
+def _list(cases: list["Case"], settings: Settings | None, json_file: Path | None) -> None:
+    """The cases, and with `settings` the suites too."""
+    from gemmgate.measure.bench.cases import SUITES
+    from gemmgate.reports.cells import printable
+
+    suites = {**SUITES, **settings.suites} if settings else {}
+    if json_file:
+        rows = [
+            {"name": c.name, **asdict(c.gemm), "scale": c.scale, "weight": c.weight}
+            | {"model_share": c.share}
+            for c in cases
+        ]
+        listed = [{"name": name, "cases": list(entries)} for name, entries in suites.items()]
+        tables = {"cases": rows, "suites": listed}
+        write_json(json_file, {"format": JSON_FORMAT, "warnings": [], "tables": tables})
+    width = max(len(case.name) for case in cases)
+    lines = [
+        f"{case.name:{width}}  {case.gemm.flops / 1e9:10,.2f} GFLOP  {case.gemm.label}"
+        + (f"  ({case.share:.1%} of GEMM time)" if case.share is not None else "")
+        for case in cases
+    ]
+    lines += [f"suite {name}: {', '.join(entries)}" for name, entries in suites.items()]
+    say("".join(f"{printable(line)}\n" for line in lines), error=json_file == STDOUT)

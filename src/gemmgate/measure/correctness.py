@@ -7,13 +7,14 @@ rounding of its neighbours. The outermost rows and columns are always checked on
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from gemmgate.measure.operands import Operands
+from gemmgate.model.gemm import Gemm
 
 RUN = 32
 #: Beyond these, a GEMM is checked in runs.
@@ -21,7 +22,10 @@ EXACT_FLOPS = {"cpu": 2**33, "cuda": 2**38}
 EXACT_ELEMENTS = 2**24
 #: The most float64 elements that a temporary holds.
 _CHUNK = 1 << 22
-_ACTIVATIONS = {"bias_relu": torch.relu, "bias_gelu": torch.nn.functional.gelu}
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "bias_relu": torch.relu,
+    "bias_gelu": torch.nn.functional.gelu,
+}
 # Libraries use GELU's tanh approximation, which is off by up to this much.
 _GELU_SLACK = 5e-4
 
@@ -67,15 +71,25 @@ def tolerance(dtype: str | None, out: torch.dtype, k: int, gpu: bool = False) ->
     return Tolerance(2 * stored + drift, partials + drift, info.tiny * info.eps)
 
 
+def reference_bytes(gemm: Gemm, device_kind: str) -> int:
+    """The memory that a `Reference` needs, its temporaries included."""
+    kept = gemm.batch * gemm.m * gemm.n // (1 if _is_exact(gemm, device_kind) else RUN)
+    largest = gemm.batch * max(gemm.m * gemm.k, gemm.k * gemm.n, gemm.m * gemm.n)
+    return 8 * (kept + 6 * min(largest, _CHUNK))
+
+
+def _is_exact(gemm: Gemm, device_kind: str) -> bool:
+    small = gemm.batch * gemm.m * gemm.n <= EXACT_ELEMENTS
+    return gemm.epilogue in ACTIVATIONS or (small and gemm.flops <= EXACT_FLOPS[device_kind])
+
+
 class Reference:
     """The right answer for some operands. Make it before a kernel can touch them."""
 
     def __init__(self, operands: Operands, *, exact: bool | None = None) -> None:
         gemm, a, b = operands.gemm, operands.a, operands.b
-        if exact is None:
-            size = gemm.batch * gemm.m * gemm.n
-            exact = gemm.flops <= EXACT_FLOPS.get(a.device.type, 0) and size <= EXACT_ELEMENTS
-        self._activation = _ACTIVATIONS.get(gemm.epilogue or "")
+        exact = _is_exact(gemm, a.device.type) if exact is None else exact
+        self._activation = ACTIVATIONS.get(gemm.epilogue or "")
         #: Whether every element is compared by itself. Sums cannot see through an activation.
         self.exact = exact or self._activation is not None
         self._shape, self._dtype = (*a.shape[:-1], gemm.n), operands.out_dtype

@@ -214,8 +214,7 @@ def _by_profiler(device: Device, call: Call, count: int) -> list[Sample]:
     samples = between_flushes(
         (event.time_range.start, event.time_range.end, event.name)
         for event in profile.events() or ()
-        if event.device_type.name == "CUDA"
-        and not getattr(event, "is_user_annotation", False)
+        if event.device_type.name == "CUDA" and not getattr(event, "is_user_annotation", False)
     )
     if not samples:
         raise GemmgateError(

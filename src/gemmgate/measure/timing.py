@@ -3,14 +3,15 @@
 import math
 import random
 import time
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, median, stdev
 from typing import TypeVar
 
-from gemmgate.measure.device import Call, Timer
-
 Key = TypeVar("Key", bound=Hashable)
+Call = TypeVar("Call")
+#: Gives (nanoseconds, kernel) for each of so many calls: a device's timer, or another process's.
+Timer = Callable[[Call, int], Sequence[tuple[int, str | None]]]
 
 _TURNS = 16  # that a budget is cut into, at least
 _LONGEST_TURN_S = 0.01
@@ -52,7 +53,7 @@ class Timing:
 
 
 def time_interleaved(
-    calls: Mapping[Key, Call], timer: Timer, budget: Budget | None = None, seed: int = 0
+    calls: Mapping[Key, Call], timer: Timer[Call], budget: Budget | None = None, seed: int = 0
 ) -> dict[Key, Timing]:
     """Warm each call up, then give them turns in shuffled order until precise or out of time."""
     budget = budget or Budget()
@@ -64,9 +65,9 @@ def time_interleaved(
         shuffler.shuffle(order)
         for key in order:
             samples, timing = timer(calls[key], counts[key]), timings[key]
-            timing.samples_ns += [sample.dur_ns for sample in samples]
-            timing.turns_ns.append(median(sample.dur_ns for sample in samples))
-            timing.kernel = samples[-1].kernel
+            timing.samples_ns += [ns for ns, _ in samples]
+            timing.turns_ns.append(median(ns for ns, _ in samples))
+            timing.kernel = samples[-1][1]
         fewest = min(len(timing.samples_ns) for timing in timings.values())
         if fewest >= budget.min_samples and (
             all(_precise(timing, budget) for timing in timings.values())
@@ -83,14 +84,14 @@ def _precise(timing: Timing, budget: Budget) -> bool:
     return len(timing.turns_ns) >= _LEAST_TURNS_FOR_PRECISION and timing.error <= budget.precision
 
 
-def _warm_up(call: Call, timer: Timer, budget: Budget, timing: Timing) -> int:
+def _warm_up(call: Call, timer: Timer[Call], budget: Budget, timing: Timing) -> int:
     """Call until the time stops falling. Returns the number of calls that fill a turn."""
     turn_s = min(budget.seconds / _TURNS, _LONGEST_TURN_S)
     deadline = time.perf_counter() + budget.seconds * _WARM_UP_SHARE
     levels: list[float] = []
     count = 1
     while True:
-        levels.append(max(median(sample.dur_ns for sample in timer(call, count)), 1))
+        levels.append(max(median(ns for ns, _ in timer(call, count)), 1))
         timing.warm_ups += count
         count = max(1, min(int(turn_s * 1e9 / levels[-1]), _MOST_CALLS_A_TURN))
         if _steady(levels) or time.perf_counter() >= deadline:

@@ -34,7 +34,8 @@ class Compiler:
     @property
     def version(self) -> str:
         found = re.search(r'#define __VERSION__ "(.*)"', self.macros)
-        return f"{Path(self.command[0]).name} {found[1] if found else ''}".strip()
+        family = "" if self.defines("__clang__") else "gcc "  # clang names itself
+        return f"{family}{found[1]}" if found else Path(self.command[0]).name
 
 
 @cache

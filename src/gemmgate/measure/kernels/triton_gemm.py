@@ -19,6 +19,7 @@ from gemmgate.model.gemm import Gemm
 
 _NAME = re.compile(r"triton_{0}x{0}x{0}_s{0}_w{0}_g{0}_k{0}".format(r"(\d{1,4})"))
 _TILES = ((128, 256), (256, 128), (128, 128), (128, 64), (64, 128), (64, 64), (32, 64), (16, 64))
+_NEWER_AMD = re.compile(r"gfx(95|12)").match
 _SUM_BLOCK = 1024
 _MOST_SPLITS = 16
 _LEAST_SLAB = 2048
@@ -70,6 +71,7 @@ class Target:
     backend: str  # cuda or hip
     units: int
     shared_bytes: int  # for one block
+    dtypes: tuple[str, ...] = ()  # the 8-bit floats that it multiplies
 
     def fits(self, config: Config, item_bytes: float) -> bool:
         # AMD's pipeline holds one stage in registers.
@@ -77,9 +79,18 @@ class Target:
         stage = (config.block_m + config.block_n) * config.block_k * item_bytes
         return buffers * stage <= self.shared_bytes
 
+    def lacks(self, config: Config, dtype: str | None) -> str | None:
+        """What keeps this GPU from running a config, or None."""
+        if precision(dtype) == "float8" and dtype not in self.dtypes:
+            return f"this GPU has no {dtype}"
+        if not self.fits(config, ITEM_BYTES[dtype or ""]):
+            return f"{config.name} needs over the {self.shared_bytes >> 10} KiB of shared memory"
+        return None
 
-H100 = Target("cuda", 132, 227 << 10)
-MI300X = Target("hip", 304, 64 << 10)
+
+_FP8, _FP8_FNUZ = ("float8_e4m3fn", "float8_e5m2"), ("float8_e4m3fnuz", "float8_e5m2fnuz")
+H100 = Target("cuda", 132, 227 << 10, _FP8)
+MI300X = Target("hip", 304, 64 << 10, _FP8_FNUZ)
 
 
 def interpreted() -> bool:
@@ -93,8 +104,12 @@ def current_target() -> Target:
         return H100
     driver = import_module("triton.runtime").driver.active
     found = driver.utils.get_device_properties(torch.cuda.current_device())
-    backend = "hip" if torch.version.hip else "cuda"
-    return Target(backend, found["multiprocessor_count"], found["max_shared_mem"])
+    target = driver.get_current_target()
+    if target.backend == "cuda":
+        dtypes = _FP8 if target.arch >= 89 else ()
+    else:
+        dtypes = _FP8_FNUZ if target.arch == "gfx942" else _FP8 if _NEWER_AMD(target.arch) else ()
+    return Target(target.backend, found["multiprocessor_count"], found["max_shared_mem"], dtypes)
 
 
 def unsupported(gemm: Gemm) -> str | None:
@@ -124,7 +139,7 @@ def candidates(gemm: Gemm, target: Target | None = None) -> list[Config]:
     found += [replace(first, stages=first.stages + more) for more in (1, -1) if first.stages > 1]
     if gemm.k >= 2 * first.split_k * _LEAST_SLAB:
         found.append(replace(first, split_k=2 * first.split_k))
-    return [c for c in dict.fromkeys(found) if target.fits(c, ITEM_BYTES[gemm.dtype or ""])]
+    return [c for c in dict.fromkeys(found) if not target.lacks(c, gemm.dtype)]
 
 
 def _tiled(gemm: Gemm, target: Target) -> list[Config]:

@@ -1,0 +1,90 @@
+"""The `bench` table: what became of every case, the skipped and the wrong ones too."""
+
+import polars as pl
+
+from gemmgate.analysis.tables.columns import micros, ratio
+from gemmgate.model.run import Notice, Run
+from gemmgate.model.schema import Schema, conform
+from gemmgate.model.settings import Settings
+
+#: The sample table `bench_results`: one row per case and process. Times are in `calls`.
+RESULTS: Schema = {
+    "config": pl.Categorical,
+    "repeat": pl.Int16,
+    "case": pl.Categorical,
+    "label": pl.String,  # of the implementation; it ends `case`
+    "status": pl.String,  # passed, unchecked, skipped, wrong or error
+    "reason": pl.String,
+    "kernel": pl.String,
+    "check": pl.String,  # exact or randomised
+    "error": pl.Float64,  # the worst error, as a multiple of its tolerance
+    "scale": pl.Float64,
+    "model_share": pl.Float64,  # of GEMM time, in the model that the case was taken from
+    "threads": pl.Int32,
+    "clock_mhz": pl.Float64,
+    "warm_ups": pl.Int64,
+    "stop": pl.String,  # precision or budget
+}
+
+_KEYS = ["config", "case"]
+_WORST_LAST = pl.Enum(["passed", "unchecked", "skipped", "error", "wrong"])
+_UNSTEADY = 0.1
+
+
+def tables(run: Run, settings: Settings) -> dict[str, pl.DataFrame]:
+    results = conform("", run.samples["bench_results"], RESULTS)
+    worst = pl.col("status").cast(_WORST_LAST, strict=False).to_physical().arg_max()
+    outcomes = results.group_by(_KEYS, maintain_order=True).agg(
+        pl.col("status", "reason").get(worst),
+        pl.col("label", "kernel", "check", "scale", "model_share", "threads").first(),
+        pl.col("error").max(),
+        pl.col("clock_mhz").median(),
+    )
+    dur, level = pl.col("dur_ns"), pl.col("level")
+    calls = run.sample("calls")
+    levels = calls.group_by(*_KEYS, "repeat").agg(level=dur.median())
+    times = levels.group_by(_KEYS).agg(
+        repeats=pl.len().cast(pl.Int64),
+        median_us=micros(level.median()),
+        spread=level.log().std(),
+    )
+    counts = calls.group_by(_KEYS).agg(samples=pl.len().cast(pl.Int64), min_us=micros(dur.min()))
+    table = outcomes.join(run.sample("cases"), on="case", how="left", maintain_order="left")
+    for more in (times, counts):
+        table = table.join(more, on=_KEYS, how="left", maintain_order="left")
+    time = pl.col("median_us")
+    problem = pl.col("case").cast(pl.String).str.strip_suffix(pl.col("label").fill_null(""))
+    table = table.with_columns(problem=problem).with_columns(
+        tflops=ratio(pl.col("flops") / 1e6, time),
+        speedup=ratio(time.first().over("config", "problem"), time),
+        weighted_us=pl.col("weight") * time,
+    )
+    return {
+        "bench": table.select(
+            *(*_KEYS, "name", "impl", "status", "reason"),
+            *("m", "n", "k", "batch", "dtype", "layout", "epilogue", "scale", "kernel"),
+            *("median_us", "min_us", "tflops", "speedup", "spread", "repeats", "samples"),
+            *("check", "error", "threads", "clock_mhz", "weight", "model_share", "weighted_us"),
+        )
+    }
+
+
+def remarks(run: Run, settings: Settings) -> list[Notice]:
+    table, found = run.tables["bench"], []
+    skipped = table.filter(status="skipped")
+    for (reason,), rows in list(skipped.group_by("reason", maintain_order=True))[:5]:
+        found.append(Notice("skipped", f"{_some(rows)} skipped: {reason}"))
+    if (unsteady := table.filter(pl.col("spread") > _UNSTEADY)).height:
+        found.append(
+            Notice(
+                "unsteady",
+                f"{_some(unsteady)} unsteady, by over {_UNSTEADY:.0%} between repeats. "
+                "Quieten the machine, or raise --repeats",
+            )
+        )
+    return found
+
+
+def _some(rows: pl.DataFrame) -> str:
+    more = rows.height - 1
+    return f"{rows['case'][0]} and {more} more were" if more else f"{rows['case'][0]} was"

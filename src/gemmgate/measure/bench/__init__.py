@@ -1,0 +1,1 @@
+"""`gemmgate bench`. Only worker.py, and what it imports, loads PyTorch."""
