@@ -83,6 +83,6 @@ def test_what_cannot_be_read_is_refused_with_its_cause(tmp_path, data, message):
 
 @pytest.mark.parametrize(("tail", "kept"), [(b"b,2", b"b,2"), (b"b", b""), (b'b,"2', b"")])
 def test_only_a_last_row_that_was_cut_is_taken_off(tmp_path, tail, kept):
-    (tmp_path / "table.csv").write_text("Name,Calls\n")
+    (tmp_path / "table.csv").write_bytes(b"Name,Calls\na,1\n" + tail)
     table = tabular.open_table(tmp_path / "table.csv", is_header, "timings")
-    assert table.without_cut_row(b"a,1\n" + tail) == b"a,1\n" + kept
+    assert list(table.whole_rows()) == [(b"a,1\n" + kept, kept != tail)]

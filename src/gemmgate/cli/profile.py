@@ -1,20 +1,69 @@
 """`gemmgate profile`."""
 
 import shlex
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from gemmgate.cli.options import ConfigFile, load_settings, split_commas
 from gemmgate.cli.outputs import STDOUT, write_json
 from gemmgate.cli.streams import say
 from gemmgate.model.errors import Exit, GemmgateError
+from gemmgate.model.settings import parse_indices
+
+if TYPE_CHECKING:
+    from gemmgate.measure.profile.counters import CounterRecorder
+    from gemmgate.measure.profile.sweep import Point
+
+
+@dataclass(frozen=True)
+class Counting:
+    """Which hardware counters to collect. Any of these options implies --counters."""
+
+    counters: Annotated[
+        bool, Option("--counters", help="Collect hardware counters, with rocprofv3 or ncu.")
+    ] = False
+    blocks: Annotated[
+        list[str] | None,
+        Option("--blocks", "--block", metavar="NAME", help="Counters: only these, as in l2,hbm."),
+    ] = None
+    roof_only: Annotated[
+        bool, Option("--roof-only", help="Counters: only those of the roofline.")
+    ] = False
+    kernel: Annotated[
+        str | None, Option(metavar="REGEX", help="Counters: only kernels whose name matches.")
+    ] = None
+    dispatch: Annotated[
+        list[str] | None,
+        Option(metavar="N", help="Counters: only these launches of each kernel, from 0: 2,4-7."),
+    ] = None
+    arch: Annotated[
+        str | None, Option(metavar="NAME", help="Counters: the GPU, as gfx942 or sm_90.")
+    ] = None
+    config: ConfigFile = None
+
+    def recorder(self) -> "CounterRecorder | None":
+        if replace(self, config=None) == Counting():
+            return None
+        if self.blocks and self.roof_only:
+            raise GemmgateError("--blocks and --roof-only each choose the counters. Give one")
+        from gemmgate.measure.profile.counters import CounterRecorder, detect_arch
+        from gemmgate.measure.profile.counters_plan import parse_arch, plan_counters
+
+        settings = replace(load_settings(self.config), blocks=tuple(split_commas(self.blocks)))
+        arch = parse_arch(self.arch) if self.arch else detect_arch()
+        plan = plan_counters(arch, settings, self.roof_only)
+        return CounterRecorder(plan, self.kernel, parse_indices(self.dispatch, "--dispatch"))
 
 
 def command(
+    counting: Counting,
     program: Annotated[
-        list[str], Argument(metavar="-- COMMAND...", help="The program, as you would run it.")
-    ],
+        list[str] | None,
+        Argument(metavar="-- COMMAND...", help="The program, as you would run it."),
+    ] = None,
     output: Annotated[
         Path | None, Option("-o", "--output", metavar="DIR", help="A new folder, or one to resume.")
     ] = None,
@@ -41,12 +90,17 @@ def command(
     from gemmgate.model.run import JSON_FORMAT
 
     points = plan_points(sweep or [], repeats)
+    counters = counting.recorder()
     if dry_run:
-        say("".join(f"{point.folder}: {shlex.join(point.fill(program))}\n" for point in points))
+        _show_plan(points, program or ["COMMAND"], counters, output or Path("DIR"), json_file)
         return Exit.OK
+    if not program:
+        raise GemmgateError("profile needs a program: gemmgate profile -o DIR -- COMMAND")
+    if counters:
+        counters.executable()
     if output is None:
         raise GemmgateError("profile needs -o DIR, the folder to record into")
-    job = Sweep(output, program, points, TraceRecorder(warmup, steps), timeout)
+    job = Sweep(output, program, points, counters or TraceRecorder(warmup, steps), timeout)
     records = run_sweep(job, lambda line: say(f"{line}\n", error=True))
     failed = [record for record in records if record["status"] != "done"]
     if json_file:
@@ -64,3 +118,27 @@ def command(
         error=json_file == STDOUT,
     )
     return Exit.FAILED if failed else Exit.OK
+
+
+def _show_plan(
+    points: "list[Point]",
+    program: list[str],
+    counters: "CounterRecorder | None",
+    output: Path,
+    json_file: Path | None,
+) -> None:
+    from gemmgate.model.run import JSON_FORMAT
+
+    runs = [{"folder": p.folder.as_posix(), "command": p.fill(program)} for p in points]
+    lines = [f"{point.folder}: {shlex.join(point.fill(program))}" for point in points]
+    document: dict[str, Any] = {"format": JSON_FORMAT, "warnings": [], "points": runs}
+    if counters:
+        passes = counters.plan.passes
+        commands = list(counters.commands(points[0].fill(program), output / points[0].folder))
+        count = f"{len(passes)} pass{'es' * (len(passes) > 1)}"
+        lines.append(f"{counters.plan.arch}: {sum(map(len, passes))} counters in {count} each")
+        lines += [f"pass {n}: {shlex.join(words)}" for n, words in enumerate(commands, start=1)]
+        document |= {**counters.settings, "commands": commands}
+    if json_file:
+        write_json(json_file, document)
+    say("".join(f"{line}\n" for line in lines), error=json_file == STDOUT)

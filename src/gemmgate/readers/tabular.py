@@ -145,26 +145,32 @@ class TableFile:
         wanted = (pl.col(names[self.positions[name]]).alias(name) for name in columns)
         return collect(frame.select(wanted), self.path)
 
-    def without_cut_row(self, block: bytes) -> bytes:
-        """The block, less a last row that stops short of the header's columns and of a line end."""
-        last = block[block.rfind(b"\n") + 1 :]
-        cells = split_line(last.decode(errors="replace"), self.layout.separator)
-        short = len(cells) <= max(self.positions.values()) or last.count(b'"') % 2
-        return block[: -len(last)] if last.strip() and short else block
+    def whole_rows(self) -> Iterator[tuple[bytes, bool]]:
+        """At least one block, each with whether it ended in a row that was cut, and is left out."""
+        empty = True
+        for block in self.blocks():
+            last, empty = block[block.rfind(b"\n") + 1 :], False
+            cells = split_line(last.decode(errors="replace"), self.layout.separator)
+            short = len(cells) <= max(self.positions.values()) or last.count(b'"') % 2
+            yield (block[: -len(last)], True) if last.strip() and short else (block, False)
+        if empty:
+            yield b"", False
 
-    def numbers(self, frame: pl.DataFrame, columns: Sequence[str]) -> pl.DataFrame:
-        """`frame` with these text columns as Float64. A cell that is no number is an error."""
+    def numbers(
+        self, frame: pl.DataFrame, columns: Sequence[str], strict: bool = True
+    ) -> pl.DataFrame:
+        """`frame` with these text columns as Float64. If `strict`, any other text is an error."""
         separator = self.layout.separator
         quick = frame.select(pl.col(c).cast(pl.Float64, strict=False) for c in columns)
         odd = [c for c in columns if quick[c].null_count() > frame[c].null_count()]
-        if odd or separator != ",":
+        if columns and (odd or separator != ","):
             text = trimmed(frame.lazy().select(columns)).collect()
-            cells = pl.concat(text.iter_columns()).alias("cell") if columns else pl.Series([""])
+            cells = pl.concat(text.iter_columns())
             marked = cells.filter(cells.str.contains("[.,]")).unique(maintain_order=True)
             mark = decimal_mark(marked, separator, self.path)
             odd = odd if mark == "." else list(columns)
             quick = quick.with_columns(text.select(number(pl.col(c), mark) for c in odd))
-            for name in odd:
+            for name in odd if strict else ():
                 bad = text.filter(quick[name].is_null() & ~is_blank(pl.col(name)))[name]
                 if len(bad):
                     raise file_error(self.path, f"{name} is {bad[0][:40]!r}, which is not a number")
