@@ -118,8 +118,8 @@ def _whole(parts: pl.DataFrame) -> pl.Series:
     guessed = pl.col("group").cat.starts_with("?")
     if not measured.select((guessed & pl.col("found")).any()).item():
         return measured["found"].alias("whole")
-    late = pl.col("end") - pl.col("end").min().over("call")
-    stray = (late - late.median().over("group", "rank")).abs()
+    measured = measured.with_columns(late=pl.col("end") - pl.col("end").min().over("call"))
+    stray = (pl.col("late") - pl.col("late").median().over("group", "rank")).abs()
     allowed = (pl.col("dur_ns").min().over("call") / 2).clip(lower_bound=_SAME_CLOCK_NS)
     fitting = (stray <= allowed).filter("found").mean().over("group") >= 0.75
     return measured.select(
@@ -135,20 +135,20 @@ def _clock_offsets(parts: pl.DataFrame, clocks: pl.DataFrame) -> pl.Series:
     hosts = hosts.with_columns(clock=pl.col("host").fill_null(pl.col("rank").cast(pl.String)))
     late = hosts.filter(together).with_columns(late=END - END.first().over("call"))
     offsets = late.group_by("group", "clock").agg(
-        offset=pl.col("late").median().cast(pl.Int64), calls=pl.col("call").n_unique()
+        offset=pl.col("late").median().cast(pl.Int64),
+        calls=pl.col("call").n_unique(),
+        named=pl.col("host").is_not_null().any(),
     )
-    offset = pl.col("offset") - pl.col("offset").quantile(0.5, "lower").over("group").cast(pl.Int64)
-    offsets = offsets.with_columns(offset=offset)
+    # Ranks whose host is not named share a clock if their offsets are close.
+    offset = pl.col("offset")
+    offsets = offsets.sort("group", "offset", "clock").with_columns(
+        cluster=((offset.diff() >= _SAME_CLOCK_NS) | pl.col("named")).fill_null(True).cum_sum()
+    )
+    offsets = offsets.with_columns(offset.median().over("group", "cluster").cast(pl.Int64))
+    trusted = (pl.col("calls") >= _MIN_CALLS_FOR_OFFSET) | (offset.n_unique().over("group") == 1)
+    offsets = offsets.with_columns(offset=pl.when(trusted).then(offset))
     hosts = hosts.join(offsets, on=["group", "clock"], how="left", maintain_order="left")
-    unnamed = pl.col("host").is_null()
-    known = (
-        pl.when(pl.col("clock").n_unique().over("group") == 1)
-        .then(0)
-        .when(unnamed & (pl.col("offset").abs() < _SAME_CLOCK_NS))
-        .then(0)
-        .when(pl.col("calls") >= _MIN_CALLS_FOR_OFFSET)
-        .then("offset")
-    )
+    known = pl.when(pl.col("clock").n_unique().over("group") == 1).then(0).otherwise(offset)
     return hosts.select(pl.when(known.is_not_null().all().over("group")).then(known)).to_series()
 
 

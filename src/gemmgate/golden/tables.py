@@ -122,7 +122,7 @@ def _distinct(names: Sequence[str]) -> list[str]:
 
 def _delimited(path: Path) -> dict[str, Table]:
     text = read_text(path)
-    lines = [line for line in text.split("\n") if line.strip()][:_LINES_TO_FIND_HEADER]
+    lines = [line for line in text.split("\n") if line.strip(" \t,;|")][:_LINES_TO_FIND_HEADER]
     if not lines:
         return {"": Table([], [])}
     widths = {

@@ -90,7 +90,7 @@ def short_name(name: str, width: int = 60) -> str:
     return f"{name[: width - tail - 1]}…{name[-tail:]}"
 
 
-def name_difference(before: str, after: str, width: int = 48) -> tuple[str, str]:
+def name_difference(before: str, after: str, width: int = 42) -> tuple[str, str]:
     """Two kernel names, shortened so that what tells them apart still shows."""
     short = short_name(before, width), short_name(after, width)
     if short[0] != short[1]:

@@ -6,6 +6,7 @@ file switches from the old run to the new, so a crash at any point leaves one of
 
 from __future__ import annotations
 
+import contextlib
 import io
 import json
 import re
@@ -40,12 +41,16 @@ class _Manifest(msgspec.Struct):
 
 def is_run(folder: Path) -> bool:
     """Whether gemmgate wrote this folder, even if it has been damaged since."""
-    try:
-        with (folder / MANIFEST).open("rb") as file:
-            marked = f'"{_MARK}"'.encode() in file.read(1 << 24)
-    except OSError:
-        return False
-    return marked or any(_TABLE_FILE.fullmatch(path.name) for path in folder.iterdir())
+    with contextlib.suppress(OSError), (folder / MANIFEST).open("rb") as file:
+        if f'"{_MARK}"'.encode() in file.read(1 << 24):
+            return True
+    return any(map(_is_table, folder.glob("sources-*.parquet")))
+
+
+def _is_table(path: Path) -> bool:
+    """No one else's file is named after its own checksum."""
+    named = _TABLE_FILE.fullmatch(path.name)
+    return bool(named) and path.stem.endswith(f"{zlib.crc32(path.read_bytes()):08x}")
 
 
 def check_target(folder: Path) -> None:
@@ -92,7 +97,7 @@ def _write(run: Run, folder: Path) -> None:
     write_atomic(folder / MANIFEST, json.dumps(manifest, indent=2) + "\n")
     current = {table["file"] for table in tables.values()}
     for path in folder.iterdir():
-        if _TABLE_FILE.fullmatch(path.name) and path.name not in current:
+        if path.name not in current and _is_table(path):
             path.unlink(missing_ok=True)
 
 

@@ -11,6 +11,8 @@ from gemmgate.reports.blocks import Column, Style, Table, Tone
 NUMERIC: tuple[Style, ...] = ("int", "number", "us", "lost", "change", "share", "percent", "bytes")
 _TONES: dict[str, Tone] = {
     **dict.fromkeys(("regressed", "fail", "failed", "wrong", "missing", "error"), "bad"),
+    **dict.fromkeys(("stale", "early", "misrouted", "unwritten", "corrupt", "overrun"), "bad"),
+    **dict.fromkeys(("input_changed", "hang", "crash"), "bad"),
     **dict.fromkeys(("suspect", "new", "incomparable"), "warn"),
     **dict.fromkeys(("improved", "pass", "passed", "tuned", "best"), "good"),
 }

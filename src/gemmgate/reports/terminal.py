@@ -1,5 +1,6 @@
 """A report for the terminal. All text goes in as `Text`, so none of it is read as markup."""
 
+import os
 from typing import TextIO
 
 from rich.console import Console
@@ -21,7 +22,7 @@ _MIN_NAME_WIDTH = 24
 def render_terminal(report: Report, stream: TextIO) -> str:
     """The text to write to `stream`, in colour if that is a terminal."""
     console = Console(file=stream, highlight=False, emoji=False, markup=False)
-    if not console.is_terminal and console.width == 80:
+    if not console.is_terminal and "COLUMNS" not in os.environ:
         console.width = _PIPE_WIDTH
     with console.capture() as capture:
         _print_report(console, report)

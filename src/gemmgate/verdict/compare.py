@@ -1,5 +1,6 @@
 """Compares candidates with a baseline, config by config, as one job."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,7 +20,7 @@ from gemmgate.verdict.extensions import judges
 from gemmgate.verdict.pairing import pair_cases
 from gemmgate.verdict.ranks import late_rank, rank_claims
 from gemmgate.verdict.sides import Side
-from gemmgate.verdict.totals import kind_claims, timeline_claims, without_explained
+from gemmgate.verdict.totals import kind_claims, mark_explained, timeline_claims
 
 _TIMED_KINDS = ("gemm", "kernel", "collective")
 _STATUS_ORDER = ("regressed", "suspect", "new", "missing", "improved", "unchanged")
@@ -164,8 +165,9 @@ def _claims(job: _Job, match: Match) -> list[Claim]:
     for _, pair, base, new in match.rows():
         if pair.pooled and pair.kind in only:
             share = max(base.total_ns / match.device_ns[0], new.total_ns / match.device_ns[1])
+            noun = pair.name.split()[0]
             message = (
-                f"{len(pair.base)} cases of the baseline and {len(pair.new)} of the candidate "
+                f"{len(pair.base)} {noun} of the baseline and {len(pair.new)} of the candidate "
                 f"({share:.1%} of device time) found no partner, and are judged as one pool"
             )
             job.warnings.append(Notice("pooled_cases", message))
@@ -173,7 +175,7 @@ def _claims(job: _Job, match: Match) -> list[Claim]:
 
 
 def _finish(job: _Job, match: Match, decided: Sequence[Finding]) -> list[Finding]:
-    findings: Sequence[Finding] = without_explained(late_rank(match, decided))
+    findings: Sequence[Finding] = mark_explained(late_rank(match, decided))
     findings = [*findings, *(f for f in lone_findings(match) if f.kind in job.settings.only)]
     blocked = False
     for judge in judges(match.base, match.new):
@@ -225,16 +227,11 @@ def _timeline_changes(match: Match) -> pl.DataFrame:
 def _importance(finding: Finding) -> tuple[Any, ...]:
     """Failures first, wrong results before slow ones, and then the most time lost."""
     lost = finding.lost_us
-    return (
-        not finding.fails,
-        0
-        if finding.fails
-        else _STATUS_ORDER.index(finding.status)
-        + 10 * (finding.status == "suspect" and not finding.gated),
-        finding.kind == "metric",
-        -(abs(round(lost, 6)) if lost is not None else float("inf") if finding.fails else 0.0),
-        finding.case,
-    )
+    size = abs(round(lost, 6)) if lost is not None else math.inf if finding.fails else 0.0
+    aside = finding.status == "suspect" and not finding.gated
+    status = 0 if finding.fails else _STATUS_ORDER.index(finding.status)
+    secondary = finding.explained or finding.kind == "metric"
+    return not finding.fails, aside, status, secondary, -size, finding.case
 
 
 def _summary(

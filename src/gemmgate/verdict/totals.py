@@ -17,6 +17,12 @@ from gemmgate.verdict.sides import Side
 
 COMPUTE, COPIES, TOTAL = "compute time", "exposed copy time", "total time"
 _KIND_TOTALS = {"gemm": "all GEMMs together", "kernel": "all other kernels together"}
+# Each total, and the kinds of case that add up to it.
+_SUMS = {
+    **{name: (kind,) for kind, name in _KIND_TOTALS.items()},
+    COMPUTE: ("gemm", "kernel"),
+    TOTAL: ("gemm", "kernel", "collective"),
+}
 _PARTS = {
     "compute": "compute",
     "exposed_comm": "exposed communication and waiting",
@@ -164,36 +170,20 @@ def kind_claims(match: Match) -> Iterator[Claim]:
             yield replace(_excusing(claim, _excused_ns(match)), family="kinds")
 
 
-def without_explained(findings: Sequence[Finding]) -> list[Finding]:
-    """Charges a total only with the time that no failing case of its own config explains."""
-    sums = (*_KIND_TOTALS.values(), COMPUTE, TOTAL)
+def mark_explained(findings: Sequence[Finding]) -> list[Finding]:
+    """Marks the totals that only repeat what the config's other findings say."""
     flagged = [f for f in findings if f.gated and f.status in ("regressed", "suspect")]
     result = []
     for finding in findings:
-        if finding.case not in sums or finding.base_cases:
+        if finding.case not in _SUMS or finding.base_cases:
             result.append(finding)
             continue
-        kinds = {COMPUTE: ("gemm", "kernel"), TOTAL: ("gemm", "kernel", "collective")}.get(
-            finding.case, (finding.kind,)
-        )
-        parts = [
-            f for f in flagged if f.kind in kinds and f.base_cases and f.fails >= finding.fails
-        ]
-        explained, lost = sum(f.lost_us or 0 for f in parts), finding.lost_us or 0.0
+        parts = [f for f in flagged if f.fails >= finding.fails]
+        cases = [f for f in parts if f.kind in _SUMS[finding.case] and f.new_cases]
+        losses = [sum(f.lost_us or 0 for f in cases)]
         if finding.case == TOTAL:
-            others = [f.lost_us or 0 for f in flagged if f.case == COMPUTE or f.kind == "rank"]
-            explained = max([explained, *others])
-        mostly = lost > 0 and explained > lost / 2
-        if finding.kind != "timeline" and (mostly or finding not in flagged):
-            continue
-        detail = (
-            "mostly the sum of the other findings"
-            if mostly and finding in flagged
-            else finding.detail
-        )
-        result.append(
-            replace(
-                finding, lost_us=max(lost - explained, 0.0) if lost > 0 else lost, detail=detail
-            )
-        )
+            losses += [f.lost_us or 0 for f in parts if f.case == COMPUTE or f.kind == "rank"]
+        explained = finding in flagged and max(losses) > (finding.lost_us or 0) / 2
+        if finding.kind == "timeline" or (finding in flagged and not explained):
+            result.append(replace(finding, explained=explained))
     return result

@@ -41,7 +41,7 @@ def step_times(events: pl.DataFrame) -> pl.DataFrame:
 
 def is_full_step() -> pl.Expr:
     """Among the `step_times` rows of one window, those that count as a step."""
-    work = pl.col("compute_ns") + pl.col("comm_ns")
+    work = pl.col("compute_ns") - pl.col("overrun_compute_ns") + pl.col("comm_ns")
     last = pl.col("step") == pl.col("step").max()
     return pl.col("step").is_not_null() & ~(last & (work < _STUB_STEP_SHARE * work.mean()))
 

@@ -48,6 +48,10 @@ def _collectives(run: Run) -> pl.DataFrame:
         wait_us=pl.when(wait.is_not_null().any()).then(micros(wait.sum())),
     )
     table = table.rename({"latency_median_us": "latency_us"}).join(cases, on="case")
+    # Some rank is always last most often. A straggler is last far more often than chance has it.
+    fair, share = 1 / pl.col("group_size"), pl.col("straggler_share")
+    chance = (fair * (1 - fair) / pl.col("complete_calls")).sqrt()
+    beyond = (share > fair + 3 * chance) & (share * pl.col("complete_calls") > 3.5)
     algbw = ratio(pl.col("bytes") / 1000, pl.col("latency_us"))
     table = table.join(stragglers, on=_KEYS, how="left").select(
         *_KEYS,
@@ -55,7 +59,8 @@ def _collectives(run: Run) -> pl.DataFrame:
         pl.col("op", "dtype", "bytes", "group_size", "calls", "latency_us", "total_us", "wait_us"),
         algbw.alias("algbw_gbps"),
         (algbw * pl.col("factor")).alias("busbw_gbps"),
-        pl.col("straggler", "straggler_share", "complete_calls"),
+        pl.when(beyond).then(pl.col("straggler", "straggler_share")).name.keep(),
+        pl.col("complete_calls"),
         pl.col(r"^latency_m.*_us$"),
         pl.col(r"^(start|end)_skew_.*_us$"),
     )

@@ -52,8 +52,7 @@ class Recording:
 
     def start(self) -> None:
         torch, dist = self._torch, self._torch.distributed
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()  # or the warm-up's kernels would spill into the window
+        self._synchronize()
         self._profiler.start_trace()
         self._profiler.add_metadata("torch_version", torch.__version__)
         self._profiler.add_metadata("host_name", self._host)
@@ -70,10 +69,21 @@ class Recording:
             self._step = self._torch.profiler.record_function(f"ProfilerStep#{number}")
             self._step.__enter__()
 
-    def stop(self, keep: bool) -> None:
+    def end_warmup(self) -> None:
+        """Leave a mark. Readers drop what came before it, if `stop` says so."""
+        self._synchronize()
+        with self._torch.profiler.record_function("gemmgate::window"):
+            pass
+
+    def _synchronize(self) -> None:
+        if self._torch.cuda.is_initialized():
+            self._torch.cuda.synchronize()  # or the warm-up's kernels would spill into the window
+
+    def stop(self, keep: bool, skip_warmup: bool) -> None:
         if self.rank is None:
             self._profiler.start_trace()
         self.begin_step(None)
+        self._profiler.add_metadata_json("gemmgate_skip_warmup", json.dumps(skip_warmup))
         self._profiler.stop_trace()
         if keep and self.rank is not None:
             name = f"rank{self.rank}.{self._host}.{os.getpid()}.pt.trace.json"
@@ -85,7 +95,8 @@ class Watcher:
     """Decides when to record.
 
     Without an optimizer it cannot know whether the program will outlast the warm-up. So the
-    warm-up is recorded too, and its trace is replaced once the real window has enough in it.
+    warm-up is recorded too, and marked. Restarting the profiler instead would crash PyTorch when
+    an op that began under the old one ends under the new.
     """
 
     def __init__(self, torch: Any, folder: str, warmup: int, steps: int) -> None:
@@ -93,7 +104,8 @@ class Watcher:
         self._recording: Recording | None = None
         self._clock: int | None = None
         self._ticks = 0
-        self._keep_from = 0  # the tick from which the open recording is worth saving
+        self._enough = 0  # the tick from which the window has enough in it to stand alone
+        self._openings = 0
         self._owner: int | None = None  # the process that is being recorded
         self._anchor: Any = None  # the optimizer or module whose calls are the steps
         self._seen: set[int] = set()
@@ -122,7 +134,7 @@ class Watcher:
             construct(optimizer, *args, **kwargs)
             if self._clock != _OPTIMIZER and self._eligible():
                 self._switch(_OPTIMIZER)
-                self._advance(self._warmup, self._warmup + self._steps, prepare=True)
+                self._next_optimizer_step()
 
         self._torch.optim.Optimizer.__init__ = construct_and_note
 
@@ -131,11 +143,11 @@ class Watcher:
         key = self._torch._C.DispatchKey.BackendSelect
 
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            before = self._recording
+            before = self._openings
             if not self._repeating and not getattr(args[0], "is_meta", False):
                 self._before_work()
-            if self._recording not in (before, None):
-                # The profiler started just now, so it must see this call from its beginning.
+            if self._openings != before:
+                # The window opened just now, so it must see this call from its beginning.
                 self._repeating = True
                 try:
                     return op(*args, **kwargs)
@@ -162,9 +174,9 @@ class Watcher:
             self._owner = os.getpid()
             atexit.register(self._close)
             Finalize(None, self._close, exitpriority=100)  # a forked rank skips atexit
-        self._ticks = -1
-        self._close()
-        self._clock, self._ticks, self._anchor = clock, 0, None
+        if clock == _OPTIMIZER:
+            self._close(keep=False)
+        self._clock, self._ticks, self._anchor, self._enough = clock, 0, None, sys.maxsize
         while clock > _CALLS and self._libraries:
             self._libraries.pop()._destroy()
         if clock > _MODULES:
@@ -174,40 +186,48 @@ class Watcher:
         while self._module_hooks:
             self._module_hooks.pop().remove()
 
-    def _open(self, keep_from: int, start: bool = True) -> None:
-        self._close()
+    def _open(self, start: bool) -> None:
+        if self._recording:
+            return
         if self._torch.autograd._profiler_enabled():
             print("gemmgate: the program runs a profiler of its own", file=sys.stderr)
             return
-        self._recording, self._keep_from = Recording(self._torch, self._folder), keep_from
+        self._recording = Recording(self._torch, self._folder)
+        self._openings += 1
         if start:
             self._recording.start()
 
-    def _close(self) -> None:
+    def _end_warmup(self, enough: int) -> None:
+        if self._recording:
+            self._recording.end_warmup()
+            self._enough, self._openings = enough, self._openings + 1
+
+    def _close(self, keep: bool = True) -> None:
         if self._recording and self._owner == os.getpid():
             recording, self._recording = self._recording, None
-            recording.stop(keep=self._ticks >= self._keep_from)
+            stepped = self._clock == _OPTIMIZER
+            keep = keep and (not stepped or self._ticks > self._warmup)
+            recording.stop(keep, skip_warmup=self._ticks >= self._enough)
 
-    def _advance(self, first: int, end: int, prepare: bool = False) -> None:
-        """Step `self._ticks` is about to begin. Steps from `first` to before `end` are recorded."""
-        tick = self._ticks
-        if prepare and tick == max(first - 1, 0):
-            self._open(first + 1, start=False)  # the profiler has a warm-up of its own
-        if tick == first and prepare and self._recording:
-            self._recording.start()
-        elif tick == first and not prepare:
-            self._open(first + 1)
-        if tick == end:
+    def _begin_step(self, first: int) -> None:
+        if self._ticks == first + self._steps:
             self._close()
-        elif first <= tick and self._recording:
-            self._recording.begin_step(tick)
+        elif self._ticks >= first and self._recording:
+            self._recording.begin_step(self._ticks)
+
+    def _next_optimizer_step(self) -> None:
+        if self._ticks == max(self._warmup - 1, 0):
+            self._open(start=False)  # the profiler has a warm-up of its own
+        if self._ticks == self._warmup and self._recording:
+            self._recording.start()
+        self._begin_step(self._warmup)
 
     def _after_optimizer(self, optimizer: Any, *_: Any) -> None:
         if self._clock == _OPTIMIZER and self._eligible():
             self._anchor = self._anchor or id(optimizer)
             if self._anchor == id(optimizer):
                 self._ticks += 1
-                self._advance(self._warmup, self._warmup + self._steps, prepare=True)
+                self._next_optimizer_step()
 
     def _before_module(self, module: Any, *_: Any) -> None:
         if self._torch.compiler.is_compiling() or not self._eligible():
@@ -217,14 +237,16 @@ class Watcher:
             return
         if self._clock != _MODULES:
             self._switch(_MODULES)
-            self._open(0)
+            self._open(start=True)
         if self._anchor is None and id(module) in self._seen:
             self._anchor = id(module)
         self._seen.add(id(module))
         if self._anchor == id(module):
             self._ticks += 1
             first = max(self._warmup, 1)
-            self._advance(first, first + self._steps)
+            if self._ticks == first:
+                self._end_warmup(enough=first)
+            self._begin_step(first)
             if self._ticks == first + self._steps:
                 self._unhook_modules()
 
@@ -237,10 +259,10 @@ class Watcher:
             return
         if self._clock is None:
             self._switch(_CALLS)
-            self._open(0)
+            self._open(start=True)
         first = self._warmup * _WARMUP_CALLS_PER_STEP
         if self._ticks == first > 0:
-            self._open(2 * first)
+            self._end_warmup(enough=2 * first)
         elif self._ticks == first + self._steps * _CALLS_PER_STEP:
             self._close()
         self._ticks += 1

@@ -50,6 +50,9 @@ def build_trace(path: Path, parts: Sequence[Columns]) -> Trace:
     tables = {name: pl.concat(frames) for name, frames in pieces.items()}
     sound = _drop_impossible_times(tables)
     metadata = {key: value for part in parts for key, value in part.progress.metadata.items()}
+    excluded = sum(tables[name].height - sound[name].height for name in tables)
+    if metadata.get("gemmgate_skip_warmup") is True:
+        sound = _after_warmup(sound)
     hip = any(name and name.startswith("hip") for part in parts for name in part.names)
     return Trace(
         path=str(path),
@@ -60,8 +63,7 @@ def build_trace(path: Path, parts: Sequence[Columns]) -> Trace:
         comms=tuple(comms),
         truncated=any(part.progress.truncated for part in parts),
         repaired=sum(part.progress.repaired for part in parts),
-        excluded=sum(part.malformed for part in parts)
-        + sum(tables[name].height - sound[name].height for name in tables),
+        excluded=excluded + sum(part.malformed for part in parts),
         **describe(metadata, gpu_pids, hip),
     )
 
@@ -131,6 +133,14 @@ def _nanoseconds(lines: bytearray) -> pl.Series:
         lines = bytearray(re.sub(rb'(?m)^"([-+.\deE]+)"$|^".*$', lambda m: m[1] or b"null", lines))
     text = pl.Series([lines[:-1].decode()]).str.split("\n").explode()
     return text.cast(pl.Decimal(38, 3), strict=False).to_physical().cast(pl.Int64, strict=False)
+
+
+def _after_warmup(tables: Mapping[str, pl.DataFrame]) -> dict[str, pl.DataFrame]:
+    """`gemmgate profile` records the warm-up of some programs, and marks where it ends."""
+    mark = tables["ops"].filter(name="gemmgate::window")["start_ns"].max()
+    kept = {name: t.filter(pl.col("start_ns") >= (mark or -(2**62))) for name, t in tables.items()}
+    launched = pl.col("correlation").is_in(kept["launches"]["correlation"].implode())
+    return {**kept, "gpu": tables["gpu"].filter(launched)}
 
 
 def _drop_impossible_times(tables: Mapping[str, pl.DataFrame]) -> dict[str, pl.DataFrame]:

@@ -74,7 +74,8 @@ class _Tensor:
             return None, None
         (rows, columns), (down, across) = self.dims[-2:], self.strides[-2:]
         if (across == 1 or columns == 1) and (down == columns or rows == 1):
-            return "N", None  # PyTorch takes a dense matrix with one row or column as row-major
+            # PyTorch takes a dense matrix with one row or column as row-major.
+            return "N", down if across == 1 and down > columns else None
         if down == 1 and across >= rows:
             return "T", across if across != rows else None
         # A matrix that is neither is copied to a dense row-major one first.

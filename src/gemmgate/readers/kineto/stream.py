@@ -197,10 +197,8 @@ class EventStream:
         if self.progress.bare_array:
             if trailer.strip():
                 raise self._damaged(0)
-        elif _EVENTS_KEY.search(trailer) or b'"ph"' in trailer:
-            raise self._damaged(0)
         elif not self._take_metadata(b'{"traceEvents": []' + trailer):
-            if trailer.count(b"}") > trailer.count(b"{"):
+            if trailer.count(b"}") > trailer.count(b"{") or b'"ph"' in trailer:
                 raise self._damaged(0)
             self.progress.truncated = True
 

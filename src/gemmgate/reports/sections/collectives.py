@@ -35,9 +35,7 @@ def _table(rows: pl.DataFrame, full: bool, limit: int | None = None) -> Table:
     last = pl.format(
         "rank {} ({}%)", "straggler", (100 * pl.col("straggler_share")).round().cast(pl.Int64)
     )
-    return Table(
-        rows.with_columns(last=last), [*columns, Column("last", "Most often last")], limit=limit
-    )
+    return Table(rows.with_columns(last=last), [*columns, Column("last", "Straggler")], limit=limit)
 
 
 def run_sections(run: Run, full: bool) -> Iterator[Section]:

@@ -8,6 +8,7 @@ from typing import Any
 import polars as pl
 
 from gemmgate.model.comparison import Comparison, Finding
+from gemmgate.model.kernel_names import short_name
 from gemmgate.reports import cells
 from gemmgate.reports.blocks import Block, Chart, Column, Facts, Section, Table, Text, Tone
 from gemmgate.reports.sections.common import STATUS_COLOURS, distinct_labels
@@ -67,8 +68,8 @@ def _listed(words: Sequence[str]) -> str:
 
 
 def why(finding: Finding) -> str | None:
-    if finding.kind == "timeline" and finding.cause == "call_count" and finding.detail:
-        return finding.detail if "findings" in finding.detail else "more calls than before"
+    if finding.explained:
+        return "mostly the sum of the other findings"
     return (
         ": ".join(part for part in (_CAUSES.get(finding.cause or ""), finding.detail) if part)
         or None
@@ -144,36 +145,37 @@ def _sensitivity(comparison: Comparison) -> Text:
 
 def comparison_sections(comparison: Comparison, full: bool) -> Iterator[Section]:
     findings, blocks = comparison.findings, list(_preamble(comparison, full))
-    changed = [f for f in findings if f.gated and f.status != "unchanged"]
-    lone = [f for f in findings if not f.gated and f.status in ("new", "missing")]
-    if findings and not full:
-        compared_anyway = any(n.code.startswith("mismatch_") for n in comparison.warnings)
-        shown = [f for f in findings if f.gated] if compared_anyway else changed
-        blocks.append(_table(comparison, shown, False, limit=_BRIEF_FINDINGS))
-        if lone:
-            counts = Counter(f.status for f in lone)
-            blocks.append(
-                _table(
-                    comparison,
-                    lone,
-                    False,
-                    limit=2,
-                    title=f"{counts['new']} new and {counts['missing']} missing cases",
-                )
-            )
-        blocks.append(_sensitivity(comparison))
+    changed = [f for f in findings if f.gated and f.status != "unchanged" and not f.explained]
+    if findings and full:
+        rest = [f for f in findings if not f.gated or f.status == "unchanged" or f.explained]
+        blocks += [*_overall(comparison), _table(comparison, changed, True, title="What changed")]
+        blocks += [*_intervals(comparison), _sensitivity(comparison)]
+        blocks.append(_table(comparison, rest, True, title="Totals, and the other cases"))
     elif findings:
-        blocks += [
-            _table(comparison, changed, True),
-            *_intervals(comparison),
-            _sensitivity(comparison),
-        ]
-        rest = [f for f in findings if not f.gated or f.status == "unchanged"]
-        blocks.append(
-            _table(comparison, rest, True, title="Unchanged, new, missing and ungated cases")
-        )
+        if any(notice.code.startswith("mismatch_") for notice in comparison.warnings):
+            changed += [f for f in findings if f.gated and f.status == "unchanged"]
+        blocks.append(_table(comparison, changed, False, limit=_BRIEF_FINDINGS))
+        blocks += [*_lone(comparison), *_overall(comparison), _sensitivity(comparison)]
     if blocks:
         yield Section("Findings", blocks)
+
+
+def _lone(comparison: Comparison) -> Iterator[Text]:
+    for status in ("new", "missing"):
+        if lone := [f for f in comparison.findings if f.status == status and not f.gated]:
+            more = f", and {len(lone) - 1} more" if len(lone) > 1 else ""
+            yield Text(f"{status.capitalize()}: {short_name(lone[0].case, 70)}{more}")
+
+
+def _overall(comparison: Comparison) -> Iterator[Facts]:
+    totals = [f for f in comparison.findings if f.case in ("compute time", "total time")]
+    if len({(f.run, f.config) for f in totals}) == 1:
+        yield Facts(
+            [
+                (f.case.capitalize(), f"{cells.change(f.change or 0)} ({_before_after(f)})")
+                for f in sorted(totals, key=lambda f: f.case)
+            ]
+        )
 
 
 def _preamble(comparison: Comparison, full: bool) -> Iterator[Block]:
@@ -197,7 +199,8 @@ def _intervals(comparison: Comparison) -> Iterator[Chart]:
     gated = [
         f for f in comparison.findings if f.gated and f.change_low is not None and f.unit == "us"
     ]
-    shown = gated[:_CHART_FINDINGS]
+    telling = [f for f in gated if f.kind != "timeline" or f.status != "unchanged"]
+    shown = telling[:_CHART_FINDINGS]
     if not shown:
         return
     several = len({(f.run, f.config) for f in shown}) > 1

@@ -115,9 +115,11 @@ def _roofline(series: Sequence[tuple[str, pl.DataFrame]]) -> Iterator[Block]:
                 "hovertemplate": "%{text}<br>%{y:.4g} TFLOP/s at %{x:.3g} FLOP/byte<extra></extra>",
             }
         )
+    rates = [*points["tflops"], *roofs["peak_tflops"]]
+    span = [math.log10(min(rates) / 2), math.log10(max(rates) * 1.5)]
     layout = {
         "xaxis": {"type": "log", "title": {"text": "Arithmetic intensity, FLOP per byte"}},
-        "yaxis": {"type": "log", "title": {"text": "TFLOP/s"}},
+        "yaxis": {"type": "log", "title": {"text": "TFLOP/s"}, "range": span},
         "showlegend": True,
     }
     caption = (

@@ -157,7 +157,11 @@ def _changes_by_rank(changes: pl.DataFrame) -> Iterator[Block]:
     means = changes.group_by("run", "config", "figure", maintain_order=True).agg(
         pl.col("base_us", "new_us").mean()
     )
-    means = means.filter(pl.col("base_us") + pl.col("new_us") > 0)
+    names = {key: name for key, (name, _) in PARTS.items()} | {"total": "Total"}
+    means = means.filter(pl.col("figure").is_in(list(names)))
+    means = means.with_columns(pl.col("figure").replace(names)).filter(
+        pl.col("base_us") + pl.col("new_us") > 0
+    )
     yield Table(
         means.with_columns(change=pl.col("new_us") / pl.col("base_us") - 1),
         columns,
