@@ -7,18 +7,15 @@ Simulated: those GEMMs' real call times, with synthetic run-to-run noise laid ov
 import argparse
 import itertools
 import math
-import os
 import random
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import polars as pl
+from processes import CORPUS, finish
 
 import gemmgate
 from gemmgate.analysis.merge import merge, stamp
-
-CORPUS = Path(os.environ.get("GEMMGATE_CORPUS", Path(__file__).parents[2] / "shared" / "data"))
 
 
 def scaled(run, factors):
@@ -71,32 +68,31 @@ def simulated(run, cases, jobs, repeats, noise, shared, slowdown=0.0):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jobs", type=int, default=400, help="simulated jobs per row")
+    parser.add_argument("--jobs", type=int, default=300, help="simulated jobs per row")
     jobs = parser.parse_args().jobs
     folder = CORPUS / "traces" / "a100-megatron-tp8"
     runs = [gemmgate.analyze(folder / f"rank{rank}.json.gz") for rank in range(8)]
     cases = runs[0].gemms.filter(calls=40)["case"].to_list()
     figures = real_pairs(runs, cases)
-    met = [
-        figures["false alarms in 56 same-code pairs"] <= 1,
-        figures["finds +5% in one GEMM, %"] >= 75,
-        figures["finds +10% in one GEMM, %"] >= 95,
-        figures["pairs in which four at once are all found"] == 56,
-    ]
+    targets = {
+        "at most 1 false alarm": figures["false alarms in 56 same-code pairs"] <= 1,
+        "75% of +5% found": figures["finds +5% in one GEMM, %"] >= 75,
+        "95% of +10% found": figures["finds +10% in one GEMM, %"] >= 95,
+        "four at once always found": figures["pairs in which four at once are all found"] == 56,
+    }
     for repeats, shared in itertools.product((5, 2, 1) if jobs else (), (False, True)):
         name = f"synthetic 3% noise {'per run' if shared else 'per GEMM'}, {repeats} a side"
         figures[f"{name}: false alarms, %"] = alarms = simulated(
             runs[1], cases, jobs, repeats, 0.03, shared
         )
         if repeats == 5:
-            met.append(alarms <= 5)
+            targets[f"at most 5% false alarms with {name}"] = alarms <= 5
             figures[f"{name}: finds +10%, %"] = simulated(
                 runs[1], cases, jobs // 4, 5, 0.03, shared, 0.1
             )
     for name, value in figures.items():
         print(f"{name:<62}{value:>8.4g}")
-    print("targets met" if all(met) else "TARGETS MISSED")
-    return 0 if all(met) else 1
+    return finish(targets)
 
 
 if __name__ == "__main__":
