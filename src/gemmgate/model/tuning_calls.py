@@ -166,10 +166,7 @@ def _proposals(blas: Blas) -> Iterator[Call]:
     for batch in batches:
         for swap in (True, False):
             first, second, out = (
-                replace(
-                    _matrix(*(sizes[::-1] if swap else sizes), (trans == "n") == swap, ld, batch),
-                    conj=trans == "c",
-                )
+                _from_blas(sizes, trans, ld, batch, swap)
                 for sizes, trans, ld in (
                     ((blas.m, blas.k), blas.transa, lda),
                     ((blas.k, blas.n), blas.transb, ldb),
@@ -179,6 +176,17 @@ def _proposals(blas: Blas) -> Iterator[Call]:
             a, b = (second, first) if swap else (first, second)
             yield Call(blas.dtypes, a, b, None, bias, blas.rowwise)
             yield Call(blas.dtypes, a, b, out, bias, blas.rowwise)
+
+
+def _from_blas(
+    sizes: tuple[int, int], trans: str, leading: int, batch: int | None, swap: bool
+) -> View:
+    rows, columns = sizes[::-1] if swap else sizes
+    if batch and trans != "n" and rows == columns == leading == 1:
+        return View((batch, 1, 1), (1, 0, 0))  # only a copied number counts as transposed
+    return replace(
+        _matrix(rows, columns, (trans == "n") == swap, leading, batch), conj=trans == "c"
+    )
 
 
 def _matrix(rows: int, columns: int, by_rows: bool, leading: int, batch: int | None) -> View:

@@ -64,6 +64,7 @@ class GrowingFile:
 
     def add(self, rows: Iterable[Row]) -> None:
         """Keys that the file has already keep their rows."""
+        self.refresh()  # refuses a pipe, which would block the lock, and keeps the lock short
         with _locked(self.path):
             self.refresh()
             fresh = {row.key: row for row in rows if row.key not in self.rows}

@@ -114,12 +114,24 @@ class Hooks:
         out = options.get("out")
         if not _ordinary(a, b, added, out, dims):
             return None
+        key = key_of(describe(a, b, added, options.get("beta", 1), out))
         self._thread.choosing = True
         try:
-            kernel = self._choose(key_of(describe(a, b, added, options.get("beta", 1), out)))
+            with unprofiled():
+                kernel = self._choose(key)
         finally:
             self._thread.choosing = False
         return None if any(isinstance(value, complex) for value in options.values()) else kernel
+
+
+@contextlib.contextmanager
+def unprofiled() -> Iterator[None]:
+    """Keeps the tuner's ops out of the program's profile, whose cost would also skew the times."""
+    torch.autograd._enable_record_function(False)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch.autograd._enable_record_function(True)  # type: ignore[attr-defined]
 
 
 def _of_options(options: dict[str, Any]) -> tuple[Any, ...]:

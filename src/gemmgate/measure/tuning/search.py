@@ -8,7 +8,9 @@ from statistics import median
 
 from gemmgate.measure.device import Call, Timer
 from gemmgate.measure.timing import Budget, time_interleaved
+from gemmgate.measure.tuning.engine import TOO_SLOW
 from gemmgate.model.tuning import DEFAULT
+from gemmgate.model.tuning_keys import Untunable
 
 #: A candidate is dropped at first sight if it is this much slower than the best so far.
 SLOW = 1.5
@@ -19,6 +21,8 @@ _FALSE_WINS = 0.01
 _LANDSLIDE, _LANDSLIDE_TURNS = 2.0, 3
 _SCREEN_CALLS, _SCREEN_NS = 5, 5e6
 _RANKING = Budget(seconds=0.02, precision=0.01, min_samples=3)
+_RANKING_CALLS = 4  # at least, with the warm-up
+_SLACK = 1.3  # optional work is done only with this much time to spare
 _CONFIRMING_SECONDS, _CONFIRMING_TURNS, _CONFIRMING_ROUNDS = 0.05, 8, 3
 
 
@@ -36,36 +40,54 @@ def choose(
     overhead_ns: float = 0.0,
     deadline: float = math.inf,
 ) -> Choice:
-    """`overhead_ns` is what it costs to reach a candidate, on top of its own time."""
+    """`overhead_ns` is what it costs to reach a candidate, on top of its own time.
+
+    Raises `Untunable` if a winner could not be confirmed before the deadline.
+    """
+
+    def time_for(ns: float) -> bool:
+        return time.perf_counter() + ns / 1e9 <= deadline
+
     default()
     screened, calls = {DEFAULT: _screen(default, timer)}, {}
     for name, call in candidates:
         screened[name], calls[name] = _screen(call, timer) + overhead_ns, call
-        if time.perf_counter() + 2 * _CONFIRMING_TURNS * screened[DEFAULT] / 1e9 > deadline:
+        if not time_for(_confirmation(screened[DEFAULT], min(screened.values()))[1] * _SLACK):
             break
     limit = SLOW * min(screened.values())
     calls = {name: call for name, call in calls.items() if screened[name] <= limit}
     if not calls:
-        default_ns = time_interleaved({DEFAULT: default}, timer, _RANKING)[DEFAULT].median_ns
+        default_ns = screened[DEFAULT]
+        if time_for(_RANKING_CALLS * default_ns * _SLACK):
+            default_ns = time_interleaved({DEFAULT: default}, timer, _RANKING)[DEFAULT].median_ns
         return Choice(DEFAULT, default_ns, default_ns)
-    winner = next(iter(calls))
-    if len(calls) > 1:
+    winner = min(calls, key=screened.__getitem__)
+    turns, cost_ns = _confirmation(screened[DEFAULT], screened[winner])
+    if not time_for(cost_ns):
+        raise Untunable(TOO_SLOW)  # recording Default instead would keep it from a later run
+    ranking_ns = _RANKING_CALLS * sum(screened[name] for name in calls)
+    if len(calls) > 1 and time_for((cost_ns + ranking_ns) * _SLACK):
         ranked = time_interleaved(calls, timer, _RANKING)
         winner = min(ranked, key=lambda name: ranked[name].median_ns)
-    far_ahead = screened[DEFAULT] > SLOW * _LANDSLIDE * screened[winner]
     # The best of many is partly luck, so only fresh samples may confirm it.
     defaults: list[float] = []
     tuned: list[float] = []
     for attempt in range(_CONFIRMING_ROUNDS):
-        turns = _LANDSLIDE_TURNS if far_ahead else _CONFIRMING_TURNS
         more = duel(default, calls[winner], timer, turns, seed=attempt + 1)
         defaults += more[0]
         tuned += [ns + overhead_ns for ns in more[1]]
         if beats(tuned, defaults):
             return Choice(winner, median(defaults), median(tuned))
-        if median(tuned) * MARGIN >= median(defaults) or time.perf_counter() > deadline:
+        if median(tuned) * MARGIN >= median(defaults) or not time_for(cost_ns * _SLACK):
             break
     return Choice(DEFAULT, median(defaults), median(defaults))
+
+
+def _confirmation(default_ns: float, winner_ns: float) -> tuple[int, float]:
+    """The turns that it takes to confirm a winner, and their time with the warm-up."""
+    far_ahead = default_ns > SLOW * _LANDSLIDE * winner_ns
+    turns = _LANDSLIDE_TURNS if far_ahead else _CONFIRMING_TURNS
+    return turns, (turns + 1) * (default_ns + winner_ns)
 
 
 def duel(

@@ -15,7 +15,7 @@ from gemmgate.analysis.tables import summarize
 from gemmgate.measure.device import Device
 from gemmgate.measure.tuning.engine import OUT_OF_BUDGET
 from gemmgate.measure.tuning.files import GrowingFile, StaleResults
-from gemmgate.measure.tuning.hooks import OPS, Hooks, Kernel
+from gemmgate.measure.tuning.hooks import OPS, Hooks, Kernel, unprofiled
 from gemmgate.measure.tuning.own_kernels import KernelEngine
 from gemmgate.measure.tuning.plan import Plan
 from gemmgate.measure.tuning.stock import stock_results, stock_validators, switched
@@ -90,7 +90,8 @@ class KernelSession(Session):
         engine = self._engine()
         super().__init__(path, engine.validators, writes=tunes)
         if tunes:
-            engine.warm_up()
+            with unprofiled():
+                engine.warm_up()
 
     def _engine(self) -> KernelEngine:
         # A rank may choose its GPU after it has entered the block.

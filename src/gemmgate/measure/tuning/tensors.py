@@ -88,7 +88,7 @@ class Built:
             dtype = self.operands.out_dtype
             return torch._scaled_mm(a, b, *self.scales, bias=bias, out_dtype=dtype, out=self.out)
         if bias is not None:
-            return torch.addmm(bias, a, b)
+            return torch.addmm(bias, a, b, out=self.out)
         return (torch.bmm if a.dim() == 3 else torch.mm)(a, b, out=self.out)
 
 
