@@ -102,7 +102,10 @@ class Measuring:
     timer: Annotated[
         str | None, Option(metavar="NAME", help="On a GPU: profiler (default), events or graph.")
     ] = None
-    threads: Annotated[int | None, Option(min=1, max=4096, metavar="N", help="CPU threads.")] = None
+    threads: Annotated[
+        int | None,
+        Option(min=1, max=4096, metavar="N", help="CPU threads. Default: half the cores."),
+    ] = None
     peaks: Annotated[
         bool, Option("--peaks", help="Measure FLOP/s and bandwidth for the roofline.")
     ] = False

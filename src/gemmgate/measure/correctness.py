@@ -93,6 +93,8 @@ class Reference:
         #: Whether every element is compared by itself. Sums cannot see through an activation.
         self.exact = exact or self._activation is not None
         self._shape, self._dtype = (*a.shape[:-1], gemm.n), operands.out_dtype
+        unstated = (gemm.dtype or "").startswith("float8") and not gemm.out_dtype
+        self._also_allowed = (torch.float16, torch.float32) if unstated else ()
         self._tolerance = tolerance(gemm.dtype, self._dtype, gemm.k, a.is_cuda)
         self._slack = _GELU_SLACK if gemm.epilogue == "bias_gelu" else 0.0
         a, b = (x if x.dim() == 3 else x[None] for x in (a, b))
@@ -112,9 +114,10 @@ class Reference:
     def check(self, result: object) -> Check:
         if not isinstance(result, Tensor):
             return Check(None, f"it returned {type(result).__name__}, not a tensor")
+        dtype = result.dtype if result.dtype in self._also_allowed else self._dtype
         for what, got, wanted in (
             ("shape", tuple(result.shape), self._shape),
-            ("dtype", result.dtype, self._dtype),
+            ("dtype", result.dtype, dtype),
             ("device", result.device, self._expected.device),
         ):
             if got != wanted:

@@ -161,7 +161,8 @@ class Session:
 
         def timer(contender: Contender, count: int) -> list[tuple[int, str | None]]:
             environment = contender[0]
-            if self._last_timed not in (None, environment) and not environment.facts["gpu"]:
+            spinning = environment.facts["threads"] > 1 and not environment.facts["gpu"]
+            if spinning and self._last_timed not in (None, environment):
                 time.sleep(_HAND_OVER_S)
             self._last_timed = environment
             with blamed(contender):

@@ -39,6 +39,9 @@ class Worker:
     ) -> Answer:
         if threads:
             torch.set_num_threads(threads)
+        elif not os.environ.get("OMP_NUM_THREADS"):
+            # A team on every core waits for its slowest member whenever anything else runs.
+            torch.set_num_threads(max(torch.get_num_threads() // 2, 1))
         self._device = open_device(device)
         self._timer_name = self._device.timer_name(timer)
         sys.path.insert(0 if folder_first else len(sys.path), str(Path.cwd()))

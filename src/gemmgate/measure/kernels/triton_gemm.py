@@ -155,7 +155,8 @@ def _tiled(gemm: Gemm, target: Target) -> list[Config]:
             (tiles * s / (-(-tiles * s // target.units) * target.units) * 0.98 ** (s - 1), s)
             for s in range(1, deepest + 1 if tiles < 2 * target.units else 2)
         )
-        warps = 8 if m * n > 128 * 128 or (target.backend == "hip" and m * n > 64 * 128) else 4
+        roomy = target.backend == "cuda" and item <= 2  # in registers, for a tile's sums
+        warps = 8 if m * n > (128 if roomy else 64) * 128 else 4
         config = Config(m, n, int(128 / item), 2 if target.backend == "hip" else 3, warps, 8, split)
         useful = gemm.batch * gemm.m * gemm.n / (tiles * m * n)
         reuse = m * n / (m + n)
