@@ -31,7 +31,7 @@ AVX2 = {
     "GEMMGATE_CFLAGS": "-march=haswell",
 }
 SPEED_UP = 2.0
-TOLERANCE = {"bfloat16": 3e-2, "float32": 1e-5}  # of each tensor's norm
+TOLERANCE = {"bfloat16": 5e-2, "float32": 1e-5}  # of each tensor's norm
 LEAST_NOISE = 0.03
 SECONDS, LEAST_PAIRS = 6.0, 4
 

@@ -152,6 +152,34 @@ def test_alpha_beta_and_out_mean_what_they_mean_in_pytorch(path, searches):
     assert "GemmTunableOp_float_TN,tn_14_6_10_ld_10_10_20" in rows_of(path)
 
 
+def test_sparse_meta_and_transformed_calls_work_as_before(path, searches):
+    a, b = operands("NN")
+
+    def results():
+        sparse = torch.mm(a.to_sparse(), b)
+        slope = torch.func.grad(lambda x: torch.mm(x, b).sum())(a)
+        return sparse, slope, torch.vmap(torch.mm, (0, None))(torch.stack([a, a]), b)
+
+    expected = results()
+    with tuning(path):
+        torch.testing.assert_close(results(), expected)
+        assert torch.mm(a.to("meta"), b.to("meta")).shape == (6, 14)
+    assert len(searches) == 3
+
+
+def test_torch_compile_does_not_compile_the_tuner(path, searches):
+    def eager(a, b):
+        for _ in range(2):
+            torch._dynamo.graph_break()  # in a loop, this makes the whole function eager
+        return a @ b
+
+    graphs = []
+    with tuning(path):
+        compiled = torch.compile(eager, backend=lambda graph, _: graphs.append(graph) or graph)
+        assert compiled(torch.ones(2, 3), torch.ones(3, 4)).unique().tolist() == [3]
+    assert (graphs, len(searches)) == ([], 1)
+
+
 def test_a_mistaken_call_raises_pytorchs_own_error(path, searches):
     a, b = operands("NN")
     with tuning(path):

@@ -1,15 +1,15 @@
 """Puts a choice in front of PyTorch's GEMM kernels, and takes it away again.
 
-The hooks replace the backend's own entries in the dispatcher. That is below autograd, autocast
+The hooks sit at the dispatcher's last key above the backends. That is below autograd, autocast
 and inference mode, so all three work as before; it holds on every thread, those of the backward
 pass included; the profiler still sees `aten::mm`; and no other op passes through Python.
+Replacing the backend's kernel instead would hold the GIL for as long as PyTorch's own GEMM runs.
 """
 
 import contextlib
 import math
 import threading
 import time
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from statistics import median
@@ -19,7 +19,6 @@ import torch
 from torch import Tensor
 
 from gemmgate.measure.tuning.tensors import describe, tf32_allowed
-from gemmgate.model.errors import GemmgateError
 from gemmgate.model.tuning_calls import key_of
 from gemmgate.model.tuning_keys import Key
 
@@ -30,6 +29,7 @@ Chooser = Callable[[Key], Kernel | None]
 
 #: The ops, and the dimensions of their operands.
 OPS = {"mm": 2, "addmm": 2, "bmm": 3, "baddbmm": 3}
+_LAST_KEY = torch._C.DispatchKey.BackendSelect
 _MOST_REMEMBERED = 100_000
 _UNSEEN: Any = object()
 
@@ -46,8 +46,6 @@ class Hooks:
     _thread = _Thread()
 
     def __init__(self, choose: Chooser, backend: str, ops: Iterable[str] = OPS) -> None:
-        if not hasattr(torch.library, "get_kernel"):
-            raise GemmgateError(f"this needs PyTorch 2.9 or later, and {torch.__version__} is here")
         self._choose, self._backend, self._ops = choose, backend.upper(), tuple(ops)
         self._library: Any = None
 
@@ -69,20 +67,22 @@ class Hooks:
 
     def _register(self) -> None:
         self._library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for op in self._ops:
-                for name in (op, f"{op}.out"):
-                    stock = torch.library.get_kernel(f"aten::{name}", self._backend).call_boxed
-                    hook = self._hook(stock, OPS[op])
-                    self._library.impl(name, hook, self._backend, with_keyset=True)
+        for op, name in ((op, name) for op in self._ops for name in ("default", "out")):
+            overload = getattr(getattr(torch.ops.aten, op), name)
+            hook = self._hook(overload._handle.redispatch_boxed, OPS[op])
+            self._library.impl(overload, hook, _LAST_KEY.name, with_keyset=True)
 
     def _hook(self, stock: Callable[..., Any], dims: int) -> Callable[..., Any]:
         chosen: dict[tuple[Any, ...], Kernel | None] = {}
+        routes: dict[int, tuple[Any, bool]] = {}
         on_gpu, thread = self._backend == "CUDA", self._thread
 
         def hook(keys: Any, *tensors: Tensor, **options: Any) -> Any:
-            if thread.choosing:
+            if (route := routes.get(code := keys.raw_repr())) is None:
+                below = keys.remove(_LAST_KEY)
+                route = routes[code] = below, below.highestPriorityTypeId().name == self._backend
+            keys, ours = route  # not ours: sparse or nested tensors, or another kind of device
+            if not ours or thread.choosing:
                 return stock(keys, *tensors, **options)
             a, b = tensors[-2:]
             added = tensors[0] if len(tensors) == 3 else None
@@ -106,6 +106,7 @@ class Hooks:
                 return stock(keys, *tensors, **options)
             return kernel(a, b, bias=added, **options)
 
+        _hide_from_compiler(hook)
         return hook
 
     def _decide(
@@ -132,6 +133,17 @@ def unprofiled() -> Iterator[None]:
         yield
     finally:
         torch.autograd._enable_record_function(True)  # type: ignore[attr-defined]
+
+
+def _hide_from_compiler(function: Callable[..., Any]) -> None:
+    """Where `torch.compile` falls back to eager, it would go on to compile the tuner itself.
+
+    `torch.compiler.disable` does the same, but takes seconds to import and adds to every call.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):  # from PyTorch 2.7
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
 def _of_options(options: dict[str, Any]) -> tuple[Any, ...]:
@@ -162,8 +174,6 @@ def _ordinary(a: Tensor, b: Tensor, added: Tensor | None, out: Tensor | None, di
 @cache
 def overhead_ns() -> float:
     """What a hook adds to a call, measured on a GEMM that takes next to no time."""
-    if not hasattr(torch.library, "get_kernel"):
-        return 0.0
     tiny = torch.ones(2, 2, dtype=torch.float32, device="cpu")
 
     def typical_ns(hooks: Hooks) -> float:
