@@ -52,10 +52,16 @@ def tables(run: Run, settings: Settings) -> dict[str, pl.DataFrame]:
     table = outcomes.join(run.sample("cases"), on="case", how="left", maintain_order="left")
     for more in (times, counts):
         table = table.join(more, on=_KEYS, how="left", maintain_order="left")
+    # The roofs are those of the `gemms` table, whose own rates come from the mean.
+    roof = ratio(pl.col("tflops"), pl.col("roofline_pct")).first()
+    roofs = run.tables["gemms"].group_by(pl.col(_KEYS).cast(pl.Categorical)).agg(one_pct=roof)
+    table = table.join(roofs, on=_KEYS, how="left", maintain_order="left")
     time = pl.col("median_us")
+    tflops = ratio(pl.col("flops") / 1e6, time)
     problem = pl.col("case").cast(pl.String).str.strip_suffix(pl.col("label").fill_null(""))
     table = table.with_columns(problem=problem).with_columns(
-        tflops=ratio(pl.col("flops") / 1e6, time),
+        tflops=tflops,
+        roofline_pct=tflops / pl.col("one_pct"),
         speedup=ratio(time.first().over("config", "problem"), time),
         weighted_us=pl.col("weight") * time,
     )
@@ -63,7 +69,8 @@ def tables(run: Run, settings: Settings) -> dict[str, pl.DataFrame]:
         "bench": table.select(
             *(*_KEYS, "name", "impl", "status", "reason"),
             *("m", "n", "k", "batch", "dtype", "layout", "epilogue", "scale", "kernel"),
-            *("median_us", "min_us", "tflops", "speedup", "spread", "repeats", "samples"),
+            *("median_us", "min_us", "tflops", "roofline_pct", "speedup"),
+            *("spread", "repeats", "samples"),
             *("check", "error", "threads", "clock_mhz", "weight", "model_share", "weighted_us"),
         )
     }

@@ -9,16 +9,12 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "vectors.h"
+#include "tiles.h"
 
-#define NV (NR / LANES)
-#define LINE 16               /* floats in a cache line */
 #define TASK_COLUMNS 4096     /* bounds the float32 sums that are kept for a 16-bit result */
 #define THREAD_WORK (1 << 20) /* multiply-adds that pay for waking a thread */
 #define MOVE_COST (2 * LANES) /* of packing one element, in multiply-adds */
 
-typedef int64_t i64;
-typedef struct { char *data; i64 type, batch, row, column; } Matrix; /* strides in elements */
 typedef void Parallel(void (*)(void *), void *, unsigned threads, unsigned flags);
 
 /* cpu.py packs this. */
@@ -37,169 +33,17 @@ typedef struct {
     i64 next, failed;
 } Job;
 
-INLINE i64 min(i64 a, i64 b) { return a < b ? a : b; }
-INLINE i64 parts(i64 size, i64 part) { return (size + part - 1) / part; }
-INLINE i64 round_up(i64 size, i64 unit) { return parts(size, unit) * unit; }
-
 /* The size of equal blocks, none much over `most`, so that the last is no sliver. */
 INLINE i64 even_block(i64 size, i64 most, i64 unit) {
     return round_up(parts(size, parts(size, most)), unit);
 }
 
-INLINE Matrix at(Matrix x, i64 batch, i64 row, i64 column) {
-    if (x.data) x.data += (batch * x.batch + row * x.row + column * x.column) * item_bytes(x.type);
-    return x;
-}
-
-INLINE Matrix floats(float *data, i64 row) { return (Matrix){(char *)data, FLOAT32, 0, row, 1}; }
-INLINE Matrix flipped(Matrix x) { return (Matrix){x.data, x.type, x.batch, x.column, x.row}; }
-
-/* Packing. Element (i, j) goes to to[i * step + j / NR * panel + j % NR]; rows are padded with
- * zeros to whole vectors. With panel = NR that is a plain row-major block. */
-
-INLINE void pack_as(float *to, i64 step, i64 panel, Matrix x, i64 rows, i64 columns, int type) {
-    const i64 size = item_bytes(type), down = x.row * size, along = x.column * size;
-    i64 done_rows = 0, done_columns = 0;
-    if (x.column == 1) {
-        done_rows = rows, done_columns = columns / LANES * LANES;
-        for (i64 i = 0; i < rows; i++) {
-            const char *from = x.data + i * down;
-            float *line = to + i * step;
-            i64 j = 0;
-            for (; j + NR <= columns; j += NR, line += panel)
-                UNROLLED for (int v = 0; v < NR; v += LANES) {
-                    if (v * size % 64 == 0) __builtin_prefetch(from + 4 * down + (j + v) * size);
-                    store(line + v, load(from + (j + v) * size, type), FLOAT32);
-                }
-            for (; j < done_columns; j += LANES, line += LANES)
-                store(line, load(from + j * size, type), FLOAT32);
-        }
-    } else if (x.row == 1) {
-        done_rows = rows / LANES * LANES, done_columns = columns / LANES * LANES;
-        for (i64 j = 0; j < done_columns; j += LANES)
-            for (i64 i = 0; i < done_rows; i += LANES) {
-                const char *from = x.data + j * along + i * size;
-                float *corner = to + i * step + j / NR * panel + j % NR;
-                vec square[LANES];
-                UNROLLED for (int v = 0; v < LANES; v++, from += along) {
-                    __builtin_prefetch(from + LANES * along, 0, 2);
-                    square[v] = load(from, type);
-                }
-                transpose(square);
-                UNROLLED for (int v = 0; v < LANES; v++) store(corner + v * step, square[v], FLOAT32);
-            }
-    }
-    for (i64 i = done_columns == columns ? done_rows : 0; i < rows; i++)
-        for (i64 j = i < done_rows ? done_columns : 0; j < columns; j += LANES) {
-            vec some = load_some(x.data + i * down + j * along, along, min(columns - j, LANES), type);
-            store(to + i * step + j / NR * panel + j % NR, some, FLOAT32);
-        }
-}
-
-static void pack(float *to, i64 step, i64 panel, Matrix x, i64 rows, i64 columns) {
-    if (x.type == FLOAT32) pack_as(to, step, panel, x, rows, columns, FLOAT32);
-    else if (x.type == BFLOAT16) pack_as(to, step, panel, x, rows, columns, BFLOAT16);
-    else pack_as(to, step, panel, x, rows, columns, FLOAT16);
-}
-
-/* Register tiles. */
-
-/* Where a tile's sums go: to = alpha * sums + beta * from. `from` may have no data. */
-typedef struct { Matrix from, to; float alpha, beta; } Sink;
-
-static void drain(const float *sums, i64 step, const Sink *sink, i64 row, i64 column, i64 rows,
-                  i64 columns) {
-    const Matrix from = at(sink->from, 0, row, column), to = at(sink->to, 0, row, column);
-    const i64 in = item_bytes(from.type), out = item_bytes(to.type);
-    for (i64 i = 0; i < rows; i++)
-        for (i64 j = 0; j < columns; j += LANES) {
-            const i64 count = min(columns - j, LANES);
-            vec value = sink->alpha * load(sums + i * step + j, FLOAT32);
-            if (from.data) {
-                const char *source = from.data + (i * from.row + j * from.column) * in;
-                value += sink->beta * (count == LANES && from.column == 1
-                                           ? load(source, from.type)
-                                           : load_some(source, from.column * in, count, from.type));
-            }
-            char *target = to.data + (i * to.row + j * to.column) * out;
-            if (count == LANES && to.column == 1) store(target, value, to.type);
-            else store_some(target, value, to.column * out, count, to.type);
-        }
-}
-
-INLINE int is_plain(Matrix x) { return x.type == FLOAT32 && x.column == 1; }
-
-INLINE void tile_of(const int rows, const int vectors, i64 depth, const float *a, i64 step,
-                    const float *b, const Sink *sink, i64 row, i64 column, i64 columns) {
-    vec sums[MR][NV];
-    UNROLLED for (int i = 0; i < rows; i++)
-        UNROLLED for (int v = 0; v < vectors; v++) sums[i][v] = (vec){0};
-    const Matrix corner = at(sink->to, 0, row, column);
-    for (int i = 0; i < rows; i++)
-        for (i64 byte = 0; byte < columns * item_bytes(corner.type); byte += 64)
-            __builtin_prefetch(at(corner, 0, i, 0).data + byte, 1, 2);
-    for (i64 p = 0; p < depth; p++, b += NR) {
-        vec line[NV];
-        UNROLLED for (int v = 0; v < vectors; v++) {
-            if (PREFETCH && v * LANES % LINE == 0) __builtin_prefetch(b + PREFETCH * NR + v * LANES);
-            line[v] = load(b + v * LANES, FLOAT32);
-        }
-        UNROLLED for (int i = 0; i < rows; i++)
-            UNROLLED for (int v = 0; v < vectors; v++) sums[i][v] += a[i * step + p] * line[v];
-    }
-    if (rows == MR && vectors == NV && columns == NR && is_plain(corner) &&
-        (!sink->from.data || is_plain(sink->from))) {
-        const Matrix from = at(sink->from, 0, row, column);
-        const float alpha = sink->alpha, beta = sink->beta;
-        UNROLLED for (int i = 0; i < MR; i++)
-            UNROLLED for (int v = 0; v < NV; v++) {
-                vec value = alpha * sums[i][v];
-                if (from.data) value += beta * load((float *)from.data + i * from.row + v * LANES, FLOAT32);
-                store((float *)corner.data + i * corner.row + v * LANES, value, FLOAT32);
-            }
-        return;
-    }
-    vec spilled[MR][NV];
-    UNROLLED for (int i = 0; i < rows; i++)
-        UNROLLED for (int v = 0; v < vectors; v++) spilled[i][v] = sums[i][v];
-    drain((const float *)spilled, NR, sink, row, column, rows, columns);
-}
-
-/* One function for each size of tile. Rows that are left over go in powers of two. */
-typedef void Tile(i64, const float *, i64, const float *, const Sink *, i64, i64, i64);
-#define TILE(name, rows, vectors)                                                              \
-    static void name(i64 depth, const float *a, i64 step, const float *b, const Sink *sink,    \
-                     i64 row, i64 column, i64 columns) {                                       \
-        if (rows <= MR && vectors <= NV)                                                       \
-            tile_of(rows, vectors, depth, a, step, b, sink, row, column, columns);             \
-    }
-#define TILES(name, rows)                                                                      \
-    TILE(name##_1, rows, 1) TILE(name##_2, rows, 2) TILE(name##_3, rows, 3)                    \
-    TILE(name##_all, rows, NV)                                                                 \
-    static Tile *const name[] = {name##_1, name##_2, name##_3, name##_all};
-TILES(full, MR) TILES(four, 4) TILES(two, 2) TILES(one, 1)
-
-/* Up to MR rows of A, across all the panels of a block of B. */
-static void sweep(i64 rows, i64 columns, i64 depth, const float *a, i64 step, const float *b,
-                  i64 panel, const Sink *sink, i64 row, i64 column) {
-    while (rows) {
-        const i64 height = rows == MR ? MR : rows >= 4 ? 4 : rows >= 2 ? 2 : 1;
-        Tile *const *tiles = height == MR ? full : height == 4 ? four : height == 2 ? two : one;
-        for (i64 j = 0; j < columns; j += NR) {
-            const i64 width = min(columns - j, NR);
-            tiles[min(parts(width, LANES), 4) - 1](depth, a, step, b + j / NR * panel, sink, row,
-                                                   column + j, width);
-        }
-        rows -= height, row += height, a += height * step;
-    }
-}
-
-/* Tasks. */
-
 typedef struct { i64 size; float data[] __attribute__((aligned(64))); } Workspace;
 static pthread_key_t workspace_key;
 
-__attribute__((constructor)) static void make_key(void) { pthread_key_create(&workspace_key, free); }
+__attribute__((constructor)) static void make_key(void) {
+    pthread_key_create(&workspace_key, free);
+}
 
 /* Each thread keeps its buffer: faulting in fresh pages would cost more than a small GEMM. */
 static float *workspace(i64 size) {
@@ -214,6 +58,14 @@ static float *workspace(i64 size) {
 }
 
 static int multiply(const Problem *p, Matrix a, Matrix b, Sink last, i64 m, i64 n, i64 k) {
+    if (m == 1 && (b.row == 1 || b.column == 1)) {
+        float *row = workspace(round_up(k, LINE) + round_up(n, LINE));
+        if (!row) return 1;
+        pack(row, 0, NR, a, 1, k);
+        stream(row + round_up(k, LINE), row, b, n, k);
+        drain(row + round_up(k, LINE), 0, &last, 0, 0, 1, n);
+        return 0;
+    }
     const i64 kc = even_block(k, p->kc, LINE);
     /* A shallow block of B may be that much wider in the same cache. */
     const i64 nc = even_block(n, p->nc * (p->kc > kc ? p->kc / kc : 1), NR);
@@ -261,8 +113,9 @@ static void work(void *shared) {
             float *corner = job->partials + (slab * p->m + i) * p->n + j;
             sink = (Sink){.to = floats(corner, p->n), .alpha = 1};
         }
-        if (multiply(p, at(p->a, batch, i, q), at(p->b, batch, q, j), sink, min(p->m - i, job->rows),
-                     min(p->n - j, job->columns), min(p->k - q, job->depth)))
+        const i64 m = min(p->m - i, job->rows), n = min(p->n - j, job->columns);
+        const i64 k = min(p->k - q, job->depth);
+        if (multiply(p, at(p->a, batch, i, q), at(p->b, batch, q, j), sink, m, n, k))
             __atomic_store_n(&job->failed, 1, __ATOMIC_RELAXED);
     }
 }
@@ -280,7 +133,8 @@ static void plan(Job *job, i64 threads) {
             const i64 depth = round_up(parts(p->k, splits), LINE), slabs = parts(p->k, depth);
             const i64 tasks = p->batch * slabs * parts(p->m, rows) * parts(p->n, columns);
             const double height = min(rows, p->m), width = round_up(min(columns, p->n), LANES);
-            double cost = parts(tasks, threads) * (height * width + MOVE_COST * (height + width)) * depth;
+            const double each = (height * width + MOVE_COST * (height + width)) * depth;
+            double cost = parts(tasks, threads) * each;
             if (slabs > 1) cost += 4.0 * MOVE_COST * p->batch * slabs * p->m * p->n;
             if (best >= 0 && cost >= best) continue;
             best = cost;
@@ -299,7 +153,8 @@ static void run(Job *job, i64 threads) {
     }
     pthread_t helpers[threads];
     i64 started = 0;
-    while (started < threads - 1 && !pthread_create(helpers + started, NULL, thread_main, job)) started++;
+    while (started < threads - 1 && !pthread_create(helpers + started, NULL, thread_main, job))
+        started++;
     work(job);
     while (started) pthread_join(helpers[--started], NULL);
 }
@@ -332,7 +187,7 @@ int gemm(const void *problem) {
         p->bias = flipped(was.bias), p->out = flipped(was.out);
     }
     const double cost = ((double)p->m * p->n + MOVE_COST * (p->m + p->n)) * p->k * p->batch;
-    const i64 threads = cost / THREAD_WORK < p->threads ? (i64)(cost / THREAD_WORK) + 1 : p->threads;
+    const i64 threads = min(cost / THREAD_WORK + 1, p->threads);
     plan(&job, threads);
     if (job.splits > 1) {
         job.partials = calloc(p->batch * job.splits * p->m * p->n + LANES, sizeof(float));

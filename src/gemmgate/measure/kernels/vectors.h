@@ -19,6 +19,12 @@
 
 enum { FLOAT32, BFLOAT16, FLOAT16 };
 
+/* Calls an inline function with the type as a constant last argument, which specialises it. */
+#define FOR_TYPE(type, function, ...)                                                          \
+    (type == FLOAT32    ? function(__VA_ARGS__, FLOAT32)                                       \
+     : type == BFLOAT16 ? function(__VA_ARGS__, BFLOAT16)                                      \
+                        : function(__VA_ARGS__, FLOAT16))
+
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t bits __attribute__((vector_size(4 * LANES)));
 typedef uint16_t halves __attribute__((vector_size(2 * LANES)));

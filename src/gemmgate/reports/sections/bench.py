@@ -31,10 +31,6 @@ def _rows(run: Run) -> pl.DataFrame:
 def run_sections(run: Run, full: bool) -> Iterator[Section]:
     rows = _rows(run)
     several = rows["label"].n_unique() > 1
-    if "gemms" in run.tables:
-        roofs = run.tables["gemms"].select("config", "case", "roofline_pct")
-        roofs = roofs.unique(["config", "case"])
-        rows = rows.join(roofs, on=["config", "case"], how="left", maintain_order="left")
     columns = [
         *config_column(rows),
         Column("gemm", "Case", "name"),
@@ -54,7 +50,6 @@ def run_sections(run: Run, full: bool) -> Iterator[Section]:
     columns += [
         Column("samples", "Samples", "int"),
         Column("error", "Error / tolerance", "number"),
-        Column("kernel", "Kernel", "name"),
     ]
     blocks = [*_totals(rows), *_chart(rows), Table(rows, columns, note="reason")]
     yield Section("Benchmark", [*blocks, Text(_conditions(run), "quiet")])
