@@ -66,7 +66,11 @@ _CDNA1: Formulas = {
     "valu_util_pct": "100 * SQ_ACTIVE_INST_VALU / (cycles * units)",
     "active_threads": "SQ_THREAD_CYCLES_VALU / SQ_ACTIVE_INST_VALU",
     "ipc": "SQ_INSTS / SQ_BUSY_CU_CYCLES",
-    "occupancy_waves": ("MeanOccupancyPerCU * units", "SQ_LEVEL_WAVES_ACCUM / cycles"),
+    "occupancy_waves": (
+        "MeanOccupancyPerCU * units",
+        "SQ_LEVEL_WAVES_ACCUM / (SQ_LEVEL_WAVES_CYCLES / xcds)",
+        "SQ_LEVEL_WAVES_ACCUM / cycles",
+    ),
     "dependency_wait_cycles": "4 * SQ_WAIT_ANY",
     "issue_wait_cycles": "4 * SQ_WAIT_INST_ANY",
     "lds_accesses": "SQ_LDS_IDX_ACTIVE - SQ_LDS_BANK_CONFLICT",

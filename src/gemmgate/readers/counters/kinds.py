@@ -24,6 +24,7 @@ class Kind(Enum):
 
 OMNIPERF = (Kind.DISPATCHES, Kind.SYSINFO, Kind.CEILINGS)
 ROCPROF = (Kind.KERNEL_TRACE, Kind.COUNTERS, Kind.COPIES, Kind.AGENTS, Kind.JSON, Kind.ROCPD)
+_RAW_METRIC = re.compile(r"\w+\.(sum|avg|min|max|pct|ratio)|launch_|device_attribute_")
 
 
 def _having(*columns: str) -> Callable[[Sequence[str]], bool]:
@@ -39,7 +40,7 @@ def is_transposed(cells: Sequence[str]) -> bool:
 def _is_nsight(cells: Sequence[str]) -> bool:
     named = _having("kernel_name|function_name|demangled_name")(cells)
     launches = "id" in cells or "invocations" in cells
-    metrics = "metric_name" in cells or any("__" in cell for cell in cells)
+    metrics = "metric_name" in cells or any(_RAW_METRIC.match(cell) for cell in cells)
     return (named and launches and metrics) or is_transposed(cells)
 
 

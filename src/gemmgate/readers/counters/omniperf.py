@@ -70,9 +70,10 @@ def read_workload(files: Mapping[Path, Kind]) -> Run:
     if not main and len(tables) > 1:
         raise file_error(first.parent, "has no pmc_perf.csv, so profiling did not finish")
     passes = [_read_table(path) for path in main or tables]
-    passes += [_read_table(path, only_accumulator=True) for path in levels if main]
+    passes += [_aligned(_read_table(p, only_accumulator=True), passes[0]) for p in levels if main]
     untimed = any(recording.dispatches["dur_ns"].has_nulls() for recording in passes)
-    recording = join_passes(passes, [_read_table(path) for path in timing if untimed and main])
+    times = [_aligned(_read_table(path), passes[0]) for path in timing if untimed and main]
+    recording = join_passes(passes, times)
     for path in (path for path, kind in files.items() if kind is Kind.SYSINFO):
         ceilings = next((p for p, kind in files.items() if kind is Kind.CEILINGS), None)
         recording = _described(recording, path, ceilings)
@@ -81,6 +82,13 @@ def read_workload(files: Mapping[Path, Kind]) -> Run:
 
 def _stem(path: Path) -> str:
     return path.name.partition(".")[0].lower()
+
+
+def _aligned(side: Recording, main: Recording) -> Recording:
+    """Omniperf shortens names in some files only, so files with the same grids pair by row."""
+    if not side.dispatches["grid"].equals(main.dispatches["grid"]):
+        return side
+    return replace(side, dispatches=side.dispatches.with_columns(main.dispatches["kernel"]))
 
 
 def _counter_columns(table: TableFile, described: Mapping[str, str]) -> dict[str, str]:
@@ -104,7 +112,11 @@ def _read_table(path: Path, only_accumulator: bool = False) -> Recording:
     described = described_columns(table)
     counters = _counter_columns(table, described)
     if only_accumulator:
+        cycles = [theirs for theirs, ours in counters.items() if ours == "GRBM_GUI_ACTIVE"]
         counters = {theirs: ours for theirs, ours in counters.items() if ours.endswith("_ACCUM")}
+        # Omniperf 1.x divides a level by the cycles of its own pass, and later versions do not.
+        if "kernelname" in map(fold, described):
+            counters |= dict.fromkeys(cycles, f"{_stem(path).upper()}_CYCLES")
     names = {**described, **counters}
     strict = [name for name in counters.values() if is_hardware_counter(name)]
     derived = [name for name in counters.values() if name not in strict]
