@@ -95,6 +95,11 @@ def test_a_file_saved_by_a_spreadsheet_reads_as_the_clean_one(tmp_path, saved):
     assert not run.warnings
 
 
+def test_a_mangled_key_is_kept_as_skipped_and_a_remark_is_no_result(tmp_path):
+    run = read(tmp_path, "Gemm Op,nn 2 2 2\nGemmTunableOp_float_NN,nn_2_2_2,look at this one\n")
+    assert run.tuning["status"].to_list() == ["skipped", "planned"]
+
+
 def test_a_time_that_is_no_number_names_its_line(tmp_path):
     with pytest.raises(gemmgate.GemmgateError, match=r"results\.csv: line 4: the time 'soon'"):
         read(tmp_path, RESULTS.replace("1.5", "soon"))

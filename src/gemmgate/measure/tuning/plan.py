@@ -50,7 +50,8 @@ def make_plan(runs: Sequence[Run], notices: Sequence[Notice] = ()) -> Plan:
             merged[entry.key] = _merged(known, entry) if known else entry
     if not merged:
         names = " and ".join(run.label for run in runs) or "SOURCE"
-        reasons = "".join(f". {n.message}" for n in said if n.code in ("no_key", "empty_file"))
+        causes = (n.message for n in said if n.code in ("no_key", "empty_file"))
+        reasons = "".join(f". {cause.removeprefix(f'{names}: ')}" for cause in causes)
         raise GemmgateError(f"{names}: no GEMM here has a TunableOp key{reasons}")
     if old := sum(current_key(key) != key for key in merged):
         message = (

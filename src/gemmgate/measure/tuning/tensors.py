@@ -3,12 +3,15 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from gemmgate.measure.correctness import Reference
 from gemmgate.measure.device import Device, float32_mode
 from gemmgate.measure.operands import Operands, Unsupported, make_operands, torch_dtype
 from gemmgate.measure.tuning.engine import TOO_SLOW
@@ -16,6 +19,8 @@ from gemmgate.model.dtypes import ITEM_BYTES
 from gemmgate.model.gemm import Gemm
 from gemmgate.model.tuning_calls import Call, View, key_of, rebuild
 from gemmgate.model.tuning_keys import Key, Untunable, current_key, parse_key
+
+_T = TypeVar("_T")
 
 #: The float64 reference, a candidate's result, and TunableOp's copies come on top of the operands.
 _MEMORY_FACTOR = 3
@@ -102,7 +107,7 @@ def built(key: Key, device: Device, seconds: float = math.inf) -> Iterator[Built
     try:
         with precision, torch.no_grad(), torch.autocast(device.kind, enabled=False):
             _check_memory(call, device)
-            if seconds < math.inf and _LEAST_DEFAULT_CALLS * _estimate(key, device) > seconds:
+            if seconds < math.inf and _least_seconds(key, device) > seconds:
                 raise Untunable(TOO_SLOW)
             tensors = build(call, device.torch)
             if tensors.key != current_key(key):
@@ -161,24 +166,32 @@ def _check_memory(call: Call, device: Device) -> None:
         raise Untunable(f"it needs about {needed / 1e9:.3g} GB, and {free / 1e9:.3g} GB are free")
 
 
-def _estimate(key: Key, device: Device) -> float:
-    """The seconds that `Default` takes, scaled up from a part that is just slow enough to tell."""
+def _least_seconds(key: Key, device: Device) -> float:
+    """What tuning takes at least, scaled up from a part that is just slow enough to tell."""
     whole = parse_key(key)
-    cap, flops = 64, whole.gemm.flops
-    while flops > _TRIVIAL_FLOPS:
+    if whole.gemm.flops <= _TRIVIAL_FLOPS:
+        return 0.0
+    cap = 64
+    while True:
         m, n, k, batch = (min(size, cap) for size in (whole.m, whole.n, whole.k, whole.batch))
         part = replace(whole, m=m, n=n, k=k, batch=batch, leading=None)
-        tensors = build(rebuild(part.key), device.torch)
-        taken = min(_seconds(tensors, device) for _ in range(3))
-        if taken > _PROBE_SECONDS or part.gemm.flops == flops:
-            return taken * flops / part.gemm.flops
+        building, tensors = _timed(partial(build, rebuild(part.key), device.torch), device)
+        calling = min(_timed(tensors.default, device)[0] for _ in range(3))
+        if calling > _PROBE_SECONDS or part.gemm.flops == whole.gemm.flops:
+            break
         cap *= 2
-    return 0.0
+    # For a skinny GEMM, its operands and the float64 check cost far more than its calls.
+    checking = min(
+        _timed(lambda: Reference(tensors.operands).check(tensors.default()), device)[0] - calling
+        for _ in range(2)
+    )
+    by_flops = _LEAST_DEFAULT_CALLS * calling * whole.gemm.flops / part.gemm.flops
+    return by_flops + (building + checking) * (whole.gemm.bytes or 1) / (part.gemm.bytes or 1)
 
 
-def _seconds(tensors: Built, device: Device) -> float:
+def _timed(work: Callable[[], _T], device: Device) -> tuple[float, _T]:
     device.synchronize()
     start = time.perf_counter()
-    tensors.default()
+    result = work()
     device.synchronize()
-    return time.perf_counter() - start
+    return time.perf_counter() - start, result

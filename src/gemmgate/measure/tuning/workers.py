@@ -6,6 +6,7 @@ So the budget is kept, and a fault survived, from outside. The parent never impo
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -53,7 +54,7 @@ class Worker:
         paths = os.pathsep.join(filter(None, sys.path))
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _SERVE, str(theirs.fileno())],
+                [sys.executable, "-P", "-c", _SERVE, str(theirs.fileno()), self._scratch.name],
                 stdin=subprocess.PIPE,
                 stdout=2,  # stdout may be the JSON report
                 pass_fds=[theirs.fileno()],
@@ -151,4 +152,5 @@ def serve() -> None:
 
 def _end_with_parent() -> None:
     os.read(0, 1)  # returns when the parent's end of the pipe closes
+    shutil.rmtree(sys.argv[2], ignore_errors=True)  # its scratch folder
     os._exit(1)

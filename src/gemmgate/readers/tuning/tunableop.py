@@ -20,6 +20,8 @@ _TELLTALE = re.compile(
     re.I | re.M,
 )
 _OTHER_OP = re.compile(r"[A-Za-z][\w:<>]*")
+_SIZES = re.compile(r"\b[ntc]{2}[_ ]\d+[_ ]\d+[_ ]\d", re.I)
+_SOLUTION = re.compile(r"Default|Gemm\S+|-?\d+", re.I)
 _NO_TIME = ("", "inf", "nan", "-nan")
 _BLAS_PARAMS = "BLAS_PARAMS"
 
@@ -82,6 +84,8 @@ def parse(text: str, path: Path) -> Contents:
             validators[cells[1].upper()] = cells[2]
             verbatim &= line.split(",")[:3] == ["Validator", cells[1].upper(), cells[2]]
         elif key := _key(cells):
+            if not validators and len(cells) == 3 and not _SOLUTION.fullmatch(cells[2]):
+                cells.insert(2, "")  # a remark beside an untuned key is no result
             records.append((at, key, cells[2:]))
             verbatim &= line.split(",")[:3] == [*key, *cells[2:3]]
         elif cells and (records or validators):  # what comes before them is a title
@@ -113,7 +117,7 @@ def _key(cells: list[str]) -> Key | None:
         return blas.key if respelt else Key(op, params)
     named_so = "TunableOp_" in op or (params and re.search(r"\wOp(_|$)", op))
     shaped_so = _OTHER_OP.fullmatch(op) and re.fullmatch(r"\S*_[\d*?]\S*", params)
-    return Key(op, params) if named_so or shaped_so else None
+    return Key(op, params) if named_so or shaped_so or _SIZES.search(f"{op},{params}") else None
 
 
 def _is_untuned(cells: list[str]) -> bool:

@@ -36,8 +36,8 @@ def run_sections(run: Run, full: bool) -> Iterator[Section]:
         *([Column("default_us", "Default", "us")] if _timed(rows).height or full else []),
         Column("tuned_us", "Tuned", "us"),
         Column("saved_us", f"Saved per {per}", "us"),
-        Column("solution", "Solution", "text" if full else "name"),
-        *([Column("case", "Key")] if full else []),
+        Column("solution", "Solution", "name"),
+        *([Column("case", "Key", "name")] if full else []),
     ]
     if full or not run.failed:  # the failures of `--check` are the list that matters
         limit = None if full else _BRIEF_KEYS
