@@ -1,8 +1,102 @@
 """`gemmgate collectives`."""
 
-from gemmgate.model.errors import GemmgateError
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from gemmgate.cli.options import SaveRun, split_commas
+from gemmgate.cli.outputs import Outputs
+from gemmgate.cli.streams import progress_bar
+from gemmgate.measure.collectives.plan import DEFAULT_STEPS, DEFAULT_TIMEOUT_S, Plan, make_plan
+from gemmgate.model.errors import Exit, GemmgateError, require_extra
+
+if TYPE_CHECKING:
+    from gemmgate.measure.collectives.launch.fleet import Fleet
+
+Words = list[str] | None
 
 
-def command() -> int:
-    """Not built yet."""
-    raise GemmgateError("collectives is not built yet")
+def _list(name: str, what: str) -> Any:
+    return Option(metavar=f"{name},...", help=what)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """What to run."""
+
+    impl: Annotated[
+        Words, _list("IMPL", "torch, triton, gluon (default: all three), or your module:function.")
+    ] = None
+    op: Annotated[
+        Words, _list("OP", "all_gather, all_to_all, all_reduce, reduce_scatter, broadcast.")
+    ] = None
+    mode: Annotated[Words, _list("MODE", "eager_barrier, eager, graph. Default: all.")] = None
+    inputs: Annotated[Words, _list("KIND", "varying, constant. Default: both.")] = None
+    dtype: Annotated[Words, _list("DTYPE", "Default: bfloat16 and float32.")] = None
+    shape: Annotated[
+        Words, _list("SHAPE", "Of one chunk, such as 64x8192. Default: 4096 and 3001.")
+    ] = None
+    ranks: Annotated[
+        int | None, Option(metavar="N", help="Processes to start here: 2. Under torchrun, its own.")
+    ] = None
+    steps: Annotated[int, Option(metavar="N", help="Calls in each check.")] = DEFAULT_STEPS
+    seed: Annotated[int, Option(metavar="N", help="Seeds the payloads and the delays.")] = 0
+    timeout: Annotated[
+        float, Option(metavar="SECONDS", help="A call that takes this long is a hang.")
+    ] = DEFAULT_TIMEOUT_S
+    timing: Annotated[bool, Option("--timing/--no-timing", help="Run the size sweep.")] = True
+    sizes: Annotated[Words, _list("BYTES", "The sizes to time, such as 4K,64K,1M.")] = None
+    device: Annotated[str, Option(metavar="KIND", help="auto, cpu or gpu.")] = "auto"
+
+    def plan(self, ranks: int) -> Plan:
+        return make_plan(
+            impls=split_commas(self.impl),
+            ops=split_commas(self.op),
+            modes=split_commas(self.mode),
+            inputs=split_commas(self.inputs),
+            dtypes=split_commas(self.dtype),
+            shapes=split_commas(self.shape),
+            sizes=split_commas(self.sizes),
+            timing=self.timing,
+            ranks=ranks if self.ranks is None else self.ranks,
+            steps=self.steps,
+            seed=self.seed,
+            timeout_s=self.timeout,
+            device=self.device,
+        )
+
+
+def command(matrix: Matrix, outputs: Outputs, output: SaveRun = None) -> int:
+    """Check collectives under replay, and time them."""
+    from gemmgate.measure.collectives.harness import run_plan
+    from gemmgate.measure.collectives.launch import torchrun
+    from gemmgate.measure.collectives.launch.fleet import local_fleet
+
+    place = torchrun.torchrun_place()
+    rank, world = place or (0, 2)
+    plan = matrix.plan(world)
+    require_extra("torch", "torch", "gemmgate collectives")
+    # A batch system may set the variables for a single process, which then starts its own ranks.
+    alone = place is None or (world == 1 and plan.ranks > 1)
+    if not alone and plan.ranks != world:
+        raise GemmgateError(f"--ranks is {plan.ranks}, but torchrun started {world}. Leave it out")
+
+    def lead(fleet: "Fleet") -> int:
+        outputs.check([], output)
+        with progress_bar("Checking") as progress:
+            run = run_plan(plan, fleet, progress)
+        return outputs.emit(run, output)
+
+    with local_fleet() as local:
+        if alone:
+            return lead(local)
+        store = torchrun.open_store()
+        if rank:
+            return torchrun.follow(local, store, rank)
+        leader, code = torchrun.LeadingFleet(local, store, world), int(Exit.BAD_INPUT)
+        try:
+            code = lead(leader)
+        finally:
+            leader.dismiss(code)
+        return code

@@ -1,0 +1,1 @@
+"""Checks and times collectives. `launch` supervises the processes in which `ranks` runs."""

@@ -1,0 +1,1 @@
+"""Starts the ranks, watches them and ends them. The supervisor itself needs no PyTorch."""

@@ -1,0 +1,47 @@
+"""The size sweep. Calls run back to back, with no checks and no pauses between them."""
+
+import itertools
+from collections.abc import Callable, Mapping
+
+from gemmgate.measure.collectives.messages import Phase
+from gemmgate.measure.collectives.plan import GATHERS, SCATTERS, Plan, Shape, Sweep
+from gemmgate.measure.collectives.ranks.group import Group
+from gemmgate.measure.collectives.ranks.replay import Call, Mark
+from gemmgate.model.dtypes import ITEM_BYTES
+
+_CPU_SIZES = tuple(1 << bits for bits in range(12, 21, 2))
+_GPU_SIZES = tuple(1 << bits for bits in range(10, 27, 2))
+#: Sizes take turns, so that a slow spell of the machine spreads over all of them.
+_ROUNDS, _CALLS_PER_ROUND = 8, 6
+
+
+def chunk_shapes(sweep: Sweep, plan: Plan, group: Group) -> dict[int, Shape]:
+    """A chunk's shape for each size, which counts the larger buffer, as nccl-tests does."""
+    chunks = group.size if sweep.op in (*GATHERS, *SCATTERS) else 1
+    # An implementation that was checked on matrices is given matrices.
+    dimensions = len(plan.data[0][1])
+    unit = int(ITEM_BYTES[sweep.dtype]) * chunks
+    sizes = plan.sizes or (_GPU_SIZES if group.device.is_gpu else _CPU_SIZES)
+    counts = [max(size // unit, 1) for size in sizes]
+    return {count * unit: (*[1] * (dimensions - 1), count) for count in counts}
+
+
+def time_calls(calls: Mapping[int, Call], group: Group, mark: Mark) -> dict[int, list[int]]:
+    timer, steps = group.device.timer(group.timer_name), itertools.count()
+    times: dict[int, list[int]] = {size: [] for size in calls}
+
+    def marked(call: Call) -> Callable[[], None]:
+        def run() -> None:
+            mark(next(steps), Phase.CALLING)  # each call has the whole timeout
+            call()
+
+        return run
+
+    for _ in range(_ROUNDS):
+        for size, call in calls.items():
+            group.fence()
+            # The first call also waits for the ranks to leave the fence.
+            samples = timer(marked(call), 1 + _CALLS_PER_ROUND)[1:]
+            times[size] += [sample.dur_ns for sample in samples]
+            mark(next(steps), Phase.WAITING)
+    return times
