@@ -67,7 +67,7 @@ class Fault(Struct, frozen=True):
 class Checked(Struct, tag=True):
     task: int
     bad_steps: dict[int, list[int]]  # by source
-    faults: list[Fault]  # those of the first bad steps
+    faults: list[Fault]  # of the bad steps that were diagnosed
 
 
 class Skipped(Struct, tag=True):

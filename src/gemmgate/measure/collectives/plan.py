@@ -78,6 +78,7 @@ class Plan:
     modes: tuple[str, ...]
     inputs: tuple[str, ...]
     data: tuple[tuple[str, Shape], ...]
+    one_control: bool  # constant inputs, which are only a control, run on the first data alone
     sizes: tuple[int, ...]  # bytes to time at; none leaves the choice to the device
     timing: bool
     ranks: int
@@ -93,6 +94,7 @@ class Plan:
             for op, (dtype, shape), mode, inputs in itertools.product(
                 self.ops, self.data, self.modes, self.inputs
             )
+            if inputs == "varying" or not self.one_control or (dtype, shape) == self.data[0]
         ]
         return [
             *(check for check in checks if check.mode != "graph"),
@@ -152,6 +154,7 @@ def make_plan(
         modes=_chosen(modes, "--mode", MODES),
         inputs=_chosen(inputs, "--inputs", INPUTS),
         data=tuple(dict.fromkeys(data)),
+        one_control=not (dtypes or shapes or inputs),
         sizes=tuple(sorted({_size(text) for text in sizes})),
         timing=timing,
         ranks=ranks,

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Any, TypeVar
 
@@ -92,7 +93,7 @@ def _rows(plan: Plan, outcome: Outcome, under_torchrun: bool) -> Iterator[tuple[
         _by_task(outcome, Skipped),
         _by_task(outcome, Timed),
     )
-    broken = None
+    broken, passed = None, set()
     if breakdown:  # while loading or closing, it goes to the first or the last task that runs
         running = [index for index in range(len(tasks)) if index not in skipped] or [0]
         broken = next((i for i in running if i >= breakdown.position.task), running[-1])
@@ -106,6 +107,12 @@ def _rows(plan: Plan, outcome: Outcome, under_torchrun: bool) -> Iterator[tuple[
                 yield "not_timed", {"message": f"{impl} {task.op} is not timed: {result['reason']}"}
         elif len(reports := checked.get(index, [])) == plan.ranks:
             result = _judged(reports, plan.steps)
+            if result["status"] == "passed":
+                passed.add(task)
+            elif isinstance(task, Check) and replace(task, mode="eager") in passed:
+                result["reason"] += (
+                    ". It passes eagerly: look for a host value that capture freezes"
+                )
             yield from (("check_faults", {"case": name, **row}) for row in _fault_map(reports))
         elif isinstance(task, Sweep) and len(timed.get(index, [])) == plan.ranks:
             yield from _timings(task, impl, timed[index])
@@ -176,6 +183,9 @@ def _judged(reports: Sequence[Checked], steps: int) -> Row:
 
 def _commonest(faults: Sequence[Fault]) -> str:
     counts = Counter(fault.diagnosis for fault in faults)
+    last = {fault.diagnosis: fault.step for fault in sorted(faults, key=lambda fault: fault.step)}
+    if counts["stale"] and last["stale"] > last.get("unwritten", FIRST_CALL):
+        del counts["unwritten"]  # a ring of old data is empty until it has gone round once
     return next((kind for kind in _OUTRANKING if kind in counts), counts.most_common(1)[0][0])
 
 

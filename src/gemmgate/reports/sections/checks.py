@@ -104,6 +104,7 @@ def _map(check: dict[str, Any], faults: list[dict[str, Any]]) -> Chart:
 
     data = {
         "type": "heatmap",
+        "name": "bad steps",
         "x": ["no one source" if source is None else str(source) for source in sources],
         "y": [str(rank) for rank in ranks],
         "z": grid("bad_steps", 0),

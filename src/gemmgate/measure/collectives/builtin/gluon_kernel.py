@@ -14,16 +14,15 @@ def layout(warp_size, warps):
 
 
 @gluon.jit
-def _ranks_meet(flags, peer_flags, RANKS: gl.constexpr):
-    slot = 2 * gl.program_id(0)
-    awaited = gl.load(flags + slot + 1) + RANKS
+def _ranks_meet(arrivals, peer_arrivals, awaited, RANKS: gl.constexpr):
+    program = gl.program_id(0)
+    goal = gl.atomic_add(awaited + program, RANKS, sem="relaxed") + RANKS
     _threads_meet()
     for peer in gl.static_range(RANKS):
-        theirs = gl.load(peer_flags + peer).to(flags.dtype)
-        gl.atomic_add(theirs + slot, 1, sem="release", scope="sys")
-    while gl.atomic_add(flags + slot, 0, sem="acquire", scope="sys") < awaited:
+        theirs = gl.load(peer_arrivals + peer).to(arrivals.dtype)
+        gl.atomic_add(theirs + program, 1, sem="release", scope="sys")
+    while gl.atomic_add(arrivals + program, 0, sem="acquire", scope="sys") < goal:
         pass
-    gl.store(flags + slot + 1, awaited)
     _threads_meet()
 
 
@@ -31,23 +30,25 @@ def _ranks_meet(flags, peer_flags, RANKS: gl.constexpr):
 def push(
     input,
     outputs,
-    flags,
-    peer_flags,
+    arrivals,
+    peer_arrivals,
+    awaited,
     start,
     count,
-    RANK: gl.constexpr,
+    blocks,
     RANKS: gl.constexpr,
     SCATTER: gl.constexpr,
     BLOCK: gl.constexpr,
     LAYOUT: gl.constexpr,
 ):
-    _ranks_meet(flags, peer_flags, RANKS)
-    for block in range(gl.program_id(0) * BLOCK, count, gl.num_programs(0) * BLOCK):
-        places = block + gl.arange(0, BLOCK, layout=LAYOUT)
-        for turn in gl.static_range(RANKS):
-            if SCATTER or turn == 0:
-                chunk = input + count * ((RANK + turn) % RANKS) if SCATTER else input
-                values = gl.load(chunk + places, places < count)
-            output = gl.load(outputs + (RANK + turn) % RANKS).to(input.dtype)
-            gl.store(gl.multiple_of(output, 16) + start + places, values, places < count)
-    _ranks_meet(flags, peer_flags, RANKS)
+    _ranks_meet(arrivals, peer_arrivals, awaited, RANKS)
+    for block in range(gl.program_id(0), blocks, gl.num_programs(0)):
+        places = block * BLOCK + gl.arange(0, BLOCK, layout=LAYOUT)
+        source = input
+        for peer in gl.static_range(RANKS):
+            if SCATTER or peer == 0:
+                values = gl.load(source + places, places < count)
+            target = gl.multiple_of(gl.load(outputs + peer).to(input.dtype), 16)
+            gl.store(target + start + places, values, places < count)
+            source += count
+    _ranks_meet(arrivals, peer_arrivals, awaited, RANKS)

@@ -1,6 +1,5 @@
 """`--impl triton` and `--impl gluon`: kernels that store each chunk into its peer's output."""
 
-import os
 import time
 from importlib import import_module
 from importlib.util import find_spec
@@ -13,7 +12,8 @@ from torch import distributed as dist
 from gemmgate.measure.collectives.builtin.peer_memory import PeerBuffer, on_one_machine, peer_buffer
 
 WARPS = 4
-GPU_BLOCK = 4096
+#: Elements that a program stores at a time, over all peers.
+GPU_TILE = 8192
 #: Programs wait for their twins on other ranks, so all of them must fit on the GPU at once.
 MAX_PROGRAMS = 32
 # The interpreter's cost is per operation rather than per element.
@@ -28,7 +28,8 @@ class TritonStores:
         self._check_support()
         self._device = torch.device("cuda" if self._on_gpu else "cpu")
         self._module = import_module(f"{__package__}.{self.kernel_module}")
-        self._flags = peer_buffer(2 * MAX_PROGRAMS, torch.int64, self._device)
+        self._arrivals = peer_buffer(MAX_PROGRAMS, torch.int64, self._device)
+        self._awaited = torch.zeros_like(self._arrivals.local)
         self._buffers: dict[int, PeerBuffer] = {}
 
     def _check_support(self) -> None:
@@ -37,10 +38,11 @@ class TritonStores:
         if not on_one_machine():
             raise NotImplementedError("it stores into peers' memory, so it needs a single machine")
 
-    def _options(self, count: int) -> dict[str, Any]:
+    def _options(self, count: int, size: int) -> dict[str, Any]:
+        peers = _power_of_two(size)
         if self._on_gpu:
-            return {"BLOCK": GPU_BLOCK, "RELAX": None}
-        return {"BLOCK": min(1 << (count - 1).bit_length(), _MAX_CPU_BLOCK), "RELAX": _relax}
+            return {"PEERS": peers, "BLOCK": GPU_TILE // peers, "RELAX": None}
+        return {"PEERS": peers, "BLOCK": min(_power_of_two(count), _MAX_CPU_BLOCK), "RELAX": _relax}
 
     def allocate(self, count: int, dtype: torch.dtype) -> Tensor:
         buffer = peer_buffer(count, dtype, self._device)
@@ -57,20 +59,17 @@ class TritonStores:
         rank, size = dist.get_rank(), dist.get_world_size()
         count, buffer = output.numel() // size, self._buffers[output.untyped_storage().data_ptr()]
         start = int(output.storage_offset() - buffer.local.storage_offset()) + rank * count
+        options = self._options(count, size)
+        blocks = -(-count // options["BLOCK"])
         # The interpreter runs programs one after the other.
-        programs = min(-(-count // GPU_BLOCK), MAX_PROGRAMS) if self._on_gpu else 1
+        programs = min(blocks, MAX_PROGRAMS) if self._on_gpu else 1
+        counters = (self._arrivals.local, self._arrivals.addresses, self._awaited)
         self._module.push[(programs,)](
-            input,
-            buffer.addresses,
-            self._flags.local,
-            self._flags.addresses,
-            start,
-            count,
-            RANK=rank,
+            *(input, buffer.addresses, *counters, start, count, blocks),
             RANKS=size,
             SCATTER=scatter,
             num_warps=WARPS,
-            **self._options(count),
+            **options,
         )
 
 
@@ -84,12 +83,15 @@ class GluonStores(TritonStores):
         if find_spec("triton.experimental") is None or not find_spec("triton.experimental.gluon"):
             raise NotImplementedError("this version of Triton has no Gluon")
 
-    def _options(self, count: int) -> dict[str, Any]:
+    def _options(self, count: int, size: int) -> dict[str, Any]:
         warp_size = torch.cuda.get_device_properties(self._device).warp_size
-        return {"BLOCK": GPU_BLOCK, "LAYOUT": self._module.layout(warp_size, WARPS)}
+        return {"BLOCK": 8 * warp_size * WARPS, "LAYOUT": self._module.layout(warp_size, WARPS)}
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 def _relax() -> None:
     """Ranks may outnumber cores, and one that spins would keep its peer from running."""
-    os.sched_yield()
-    time.sleep(5e-5)
+    time.sleep(2e-4)

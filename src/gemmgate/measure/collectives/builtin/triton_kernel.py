@@ -9,12 +9,14 @@ import triton.language as tl
 def push(
     input,
     outputs,
-    flags,
-    peer_flags,
+    arrivals,
+    peer_arrivals,
+    awaited,
     start,
     count,
-    RANK: tl.constexpr,
+    blocks,
     RANKS: tl.constexpr,
+    PEERS: tl.constexpr,
     SCATTER: tl.constexpr,
     BLOCK: tl.constexpr,
     RELAX: tl.constexpr,
@@ -22,34 +24,34 @@ def push(
     """Store `count` elements at `start` of every rank's output, between two barriers.
 
     The first keeps the stores from an output that its rank is still reading. The second keeps the
-    reader from an output that is not complete. Each program has two flags: how many arrivals it
-    has been told of, and how many it has waited for. Both live in memory and only grow, so a
-    graph can replay the kernel with the same arguments. `outputs` and `peer_flags` are tables of
-    addresses. RELAX is called while spinning in the interpreter, and is None on a GPU.
+    reader from an output that is not complete. Each program has two counters: the `arrivals` that
+    it has been told of, and those that it has `awaited`. Both live in memory and only grow, so a
+    graph can replay the kernel with the same arguments.
+
+    `outputs` and `peer_arrivals` are tables of addresses. PEERS is RANKS rounded up to a power of
+    two. RELAX is called while spinning in the interpreter, and is None on a GPU.
     """
-    program = tl.program_id(0)
-    slot = 2 * program
-    arrivals = flags + slot
-    awaited = tl.load(arrivals + 1)
-    for barrier in tl.static_range(2):
-        if barrier == 1:
-            for block in range(program * BLOCK, count, tl.num_programs(0) * BLOCK):
-                places = block + tl.arange(0, BLOCK)
+    program = tl.program_id(0).to(tl.int64)
+    peers = tl.arange(0, PEERS).to(tl.int64)[:, None]
+    real = None if PEERS == RANKS else peers < RANKS
+    mine = arrivals + program
+    theirs = tl.load(peer_arrivals + peers, real).to(arrivals.dtype) + program
+    goal = tl.atomic_add(awaited + program, 2 * RANKS, sem="relaxed")
+    for closing in tl.static_range(2):
+        if closing:
+            targets = tl.load(outputs + peers, real).to(input.dtype)
+            targets = tl.multiple_of(targets, (16, 16)) + start
+            sources = input + peers * count if SCATTER else input
+            for block in range(program, blocks, tl.num_programs(0)):
+                places = tl.arange(0, BLOCK).to(tl.int64)[None, :] + block * BLOCK
                 inside = places < count
-                for turn in tl.static_range(RANKS):
-                    # Each rank starts at another peer, which spreads the load over the links.
-                    if SCATTER or turn == 0:
-                        chunk = input + count * ((RANK + turn) % RANKS) if SCATTER else input
-                        values = tl.load(chunk + places, inside)
-                    output = tl.load(outputs + (RANK + turn) % RANKS).to(input.dtype)
-                    tl.store(tl.multiple_of(output, 16) + start + places, values, inside)
-        tl.debug_barrier()  # one thread signals for all, so all must be done
-        for peer in tl.static_range(RANKS):
-            theirs = tl.load(peer_flags + peer).to(flags.dtype)
-            tl.atomic_add(theirs + slot, 1, sem="release", scope="sys")
-        awaited += RANKS
-        while tl.atomic_add(arrivals, 0, sem="acquire", scope="sys") < awaited:
+                both = inside if PEERS == RANKS else inside & real
+                values = tl.load(sources + places, both if SCATTER else inside)
+                tl.store(targets + places, values, both)
+            tl.debug_barrier()  # a few threads signal for all, so all must be done
+        tl.atomic_add(theirs, 1, real, sem="release", scope="sys")
+        goal += RANKS
+        while tl.atomic_add(mine, 0, sem="acquire", scope="sys") < goal:
             if RELAX is not None:
                 RELAX()
         tl.debug_barrier()
-    tl.store(arrivals + 1, awaited)

@@ -9,6 +9,7 @@ import os
 import time
 from collections.abc import Iterator
 from datetime import timedelta
+from importlib import import_module
 from typing import Any
 
 import msgspec
@@ -38,8 +39,7 @@ def torchrun_place() -> tuple[int, int] | None:
 
 
 def open_store() -> Any:
-    from torch import distributed
-
+    distributed = import_module("torch.distributed")
     with _store_errors():
         store, _, _ = next(distributed.rendezvous("env://", timeout=timedelta(minutes=5)))
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")

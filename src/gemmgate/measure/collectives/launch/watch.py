@@ -15,7 +15,7 @@ _POLL_S = 0.03
 _SETTLE_S = 0.15
 _EXIT_S = 5.0
 #: Joining the group and importing a library may be slow, however quick the calls are.
-_LEAST_LIMIT_S = {Phase.STARTING: 60.0, Phase.LOADING: 30.0}
+_LEAST_LIMIT_S = {Phase.STARTING: 60.0, Phase.LOADING: 10.0}
 
 
 @dataclass(frozen=True)

@@ -35,11 +35,12 @@ class Clock:
     def last_tick(self) -> int:
         return self.tick(self.steps - 1)
 
-    def name(self, tick: int) -> str:
+    def name(self, tick: int, now: int) -> str:
         step = tick - self.first_tick + FIRST_CALL
         if tick < self.first_tick:
             return "an earlier check"
-        return "the first call" if step == FIRST_CALL else f"step {step}"
+        age = f", {now - tick} steps old" if now - tick > 1 else ""
+        return ("the first call" if step == FIRST_CALL else f"step {step}") + age
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ def diagnose(
     places = wrong[:: math.ceil(len(wrong) / _SAMPLE)]
     for reach in (_NEAR_TICKS, _FAR_TICKS):
         ticks = np.arange(max(now - reach, 0), min(now + reach, clock.last_tick) + 1)
+        ticks = np.union1d(ticks, [clock.first_tick])  # what a graph saw when it was captured
         guesses = list(_guesses(payloads, sources, now, ticks, places, values[places]))
         if best := _best(guesses, values[places], payloads.bits + 1):
             guess, tick = best
@@ -86,7 +88,7 @@ def diagnose(
                 return fault(guess.diagnosis, guess.detail, blamed)
             kind = "stale" if tick < now else "early"
             whose = guess.detail or "is"
-            return fault(kind, f"{whose} {kind}, from {clock.name(tick)}", blamed)
+            return fault(kind, f"{whose} {kind}, from {clock.name(tick, now)}", blamed)
     if np.array_equal(np.sort(found), np.sort(right[wrong])):
         return fault("corrupt", "has the right values in the wrong order")
     if before is not None and _left_over(wrong, found, before):

@@ -101,14 +101,11 @@ class _Recorder(TorchDispatchMode):
         if self._depth:
             return func(*args, **kwargs)
         with self._opaque():
-            frozen = self._frozen(args, kwargs)
+            # Aliases keep each tensor's present shape, whatever is done to it later.
+            frozen = pytree.tree_map_only(Tensor, Tensor.detach, (args, kwargs))
             result = func(*args, **kwargs)
-            self._add(func, *frozen, result)
+            self._add(func, frozen[0], frozen[1], result)
         return result
-
-    def _frozen(self, *trees: Any) -> Any:
-        """Aliases keep each tensor's present shape, whatever is done to it later."""
-        return pytree.tree_map_only(Tensor, Tensor.detach, trees)
 
     def _add(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         name, given = func.overloadpacket.__name__, _tensors((args, kwargs))
@@ -149,7 +146,8 @@ class _Recorder(TorchDispatchMode):
                     self.steps.append(lambda: self._works[work].wait())
                 elif not self._depth:
                     self.host.note("it waits for work from outside the call", sys._getframe())
-                return original(work, *args, **kwargs)
+                with self._opaque():  # gloo finishes a reduce-scatter here, with tensor operations
+                    return original(work, *args, **kwargs)
 
             return wait
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import distributed as dist
+from torch._C._distributed_c10d import FileStore, PrefixStore, TCPStore
 
 from gemmgate.measure.collectives.messages import Job, Started
 from gemmgate.measure.device import Device, library_versions, open_device
@@ -27,11 +28,14 @@ class Group:
         self.device.synchronize()
         dist.barrier(self.control)
 
+    def least(self, value: int) -> int:
+        values = torch.tensor([value], dtype=torch.int64, device="cpu")
+        dist.all_reduce(values, dist.ReduceOp.MIN, self.control)
+        return int(values.item())
+
     def first_reason(self, reason: str | None) -> str | None:
         """The reason of the first rank that has one, so that all skip a task or none does."""
-        count = torch.tensor([reason is not None], dtype=torch.int32)
-        dist.all_reduce(count, group=self.control)
-        if not count.item():
+        if self.least(reason is None):
             return None
         reasons: list[str | None] = [None] * self.size
         dist.all_gather_object(reasons, reason, group=self.control)
@@ -60,10 +64,10 @@ def join_group(job: Job, rank: int) -> Group:
     store: Any
     if job.store_prefix is None:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
-        store = dist.FileStore(f"{job.scratch}/store", size)
+        store = FileStore(f"{job.scratch}/store", size)
     else:
         address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        store = dist.PrefixStore(job.store_prefix, dist.TCPStore(address, port, timeout=patience))
+        store = PrefixStore(job.store_prefix, TCPStore(address, port, timeout=patience))
     device = _device(job.plan.device)
     if not device.is_gpu:
         os.environ["TRITON_INTERPRET"] = "1"

@@ -15,7 +15,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 import torch
-from torch import distributed as dist
+from torch._C._distributed_c10d import Store
 
 from gemmgate.measure.collectives.origins import origin_of
 
@@ -116,7 +116,7 @@ def _names_by_line(code: CodeType) -> dict[int | None, frozenset[str]]:
 def _host_kind(value: Any, names: frozenset[str], depth: int = 4) -> str | None:
     """The type of host memory that a line with these names can reach through `value`."""
     kind = type(value)
-    if isinstance(value, memoryview | dist.Store):
+    if isinstance(value, memoryview | Store):
         return kind.__name__
     for base in kind.__mro__:
         if (module := base.__module__.partition(".")[0]) in _HOST_TYPES:

@@ -48,6 +48,7 @@ def run_rank(job: Job, board: Board) -> None:
     faulthandler.register(signal.SIGUSR1, os.open(board.stack_file, os.O_WRONLY | os.O_APPEND))
     os.environ.update(job.environment, **{SCRATCH: job.scratch})
     os.chdir(job.folder)
+    sys.dont_write_bytecode = True  # inputs are only read
     sys.path[:] = [job.folder, *job.path, *sys.path]
     try:
         group = join_group(job, board.rank)

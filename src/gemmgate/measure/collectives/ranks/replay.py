@@ -20,8 +20,8 @@ Call = Callable[[], object]
 #: Tells the supervisor the step and phase.
 Mark = Callable[[int, Phase], None]
 
-#: For each source, later bad steps are only counted.
-_DIAGNOSED_STEPS = 24
+#: Each chunk's first bad steps are all diagnosed, and then one in so many. The rest are counted.
+_DIAGNOSED_STEPS, _THEN_EVERY = 24, 4
 
 
 class Replay:
@@ -99,7 +99,8 @@ class Replay:
         for index in (chunks != expected.view_as(chunks)).any(dim=1).nonzero().view(-1).tolist():
             source = sources[index]
             # A sum's source is known only from its diagnosis, so each is diagnosed.
-            if not payloads.summed and len(self.bad_steps[source]) >= _DIAGNOSED_STEPS:
+            seen = 0 if payloads.summed else len(self.bad_steps[source])
+            if seen >= _DIAGNOSED_STEPS and seen % _THEN_EVERY:
                 self.bad_steps[source].append(step)
                 continue
             before = None if self._previous is None else self._previous.view_as(chunks)[index]
@@ -107,5 +108,4 @@ class Replay:
 
     def _note(self, fault: Fault) -> None:
         self.bad_steps[fault.source].append(fault.step)
-        if len(self.bad_steps[fault.source]) <= _DIAGNOSED_STEPS or fault.source == NO_SOURCE:
-            self.faults.append(fault)
+        self.faults.append(fault)

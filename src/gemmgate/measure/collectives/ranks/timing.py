@@ -12,7 +12,9 @@ from gemmgate.model.dtypes import ITEM_BYTES
 _CPU_SIZES = tuple(1 << bits for bits in range(12, 21, 2))
 _GPU_SIZES = tuple(1 << bits for bits in range(10, 27, 2))
 #: Sizes take turns, so that a slow spell of the machine spreads over all of them.
-_ROUNDS, _CALLS_PER_ROUND = 8, 6
+_ROUNDS = 8
+#: A turn has as many calls as fit this time, within these limits.
+_TURN_NS, _LEAST_CALLS, _MOST_CALLS = 10_000_000, 1, 20
 
 
 def chunk_shapes(sweep: Sweep, plan: Plan, group: Group) -> dict[int, Shape]:
@@ -37,11 +39,19 @@ def time_calls(calls: Mapping[int, Call], group: Group, mark: Mark) -> dict[int,
 
         return run
 
+    def turn(call: Call, count: int) -> list[int]:
+        group.fence()
+        samples = timer(marked(call), count)
+        mark(next(steps), Phase.WAITING)
+        return [sample.dur_ns for sample in samples]
+
+    fitting = {size: _TURN_NS // max(turn(call, 1)[0], 1) for size, call in calls.items()}
+    counts = {
+        size: min(max(group.least(n), _LEAST_CALLS), _MOST_CALLS) for size, n in fitting.items()
+    }
     for _ in range(_ROUNDS):
         for size, call in calls.items():
-            group.fence()
-            # The first call also waits for the ranks to leave the fence.
-            samples = timer(marked(call), 1 + _CALLS_PER_ROUND)[1:]
-            times[size] += [sample.dur_ns for sample in samples]
-            mark(next(steps), Phase.WAITING)
+            # A quick call would mostly measure how far apart the ranks left the fence.
+            extra = int(counts[size] > _LEAST_CALLS)
+            times[size] += turn(call, extra + counts[size])[extra:]
     return times
