@@ -21,7 +21,9 @@ def blocks(page, *languages):
     return re.findall(pattern, page.read_text(), re.M | re.S)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "sh", "python")], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p, "sh", "python")], ids=lambda p: p.name
+)
 def test_the_commands_run(page, tmp_path):
     """In order, in one folder. A `bash` or `py` block needs a GPU or the reader's own files."""
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
@@ -30,8 +32,12 @@ def test_the_commands_run(page, tmp_path):
     for language, text in blocks(page, "sh", "python"):
         whole = language == "python" or "<<" in text
         for line in [text] if whole else filter(str.strip, text.replace("\\\n", " ").splitlines()):
-            command = [sys.executable, "-c", line] if language == "python" else ["bash", "-ec", line]
-            done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+            command = (
+                [sys.executable, "-c", line] if language == "python" else ["bash", "-ec", line]
+            )
+            done = subprocess.run(
+                command, cwd=tmp_path, env=environment, capture_output=True, text=True
+            )
             stated = re.search(r"# exits (\d)(?: or (\d))?\s*$", line)
             codes = [int(code) for code in stated.groups() if code] if stated else [0]
             assert done.returncode in codes, f"{line}\n{done.stdout}{done.stderr}"

@@ -46,7 +46,7 @@ class Finding:
     base_calls: float | None = None
     new_calls: float | None = None
     gated: bool = True
-    explained: bool = False  # a total whose change is mostly the other findings'
+    explained: bool = False  # its change mostly repeats other findings
     tolerance: float | None = None
     detectable: float | None = None
     p_value: float | None = None

@@ -69,7 +69,10 @@ def compare_runs(base: Run, candidates: Sequence[Run], settings: Settings) -> Co
             Notice("baseline_failed", f"the baseline {base.label} has failed checks")
         )
     findings.sort(key=_importance)
-    inherited = [notice for run in (base, *candidates) for notice in run.warnings]
+    inherited = [notice for run in candidates for notice in run.warnings]
+    # Advice that names no file need not be given for both sides.
+    said = {notice.code for notice in inherited} & {"gemms_without_shapes"}
+    inherited = [notice for notice in base.warnings if notice.code not in said] + inherited
     own_codes = {notice.code for notice in job.warnings}
     return Comparison(
         base,
@@ -134,14 +137,15 @@ def _match(job: _Job, base: Side, new: Side, label: str) -> Match | None:
     kinds = [kind for kind in _TIMED_KINDS if kind in only]
     # Totals and ranks are judged with the help of all the cases, asked for or not.
     pairs = pair_cases(base, new, _TIMED_KINDS if {"timeline", "rank"} & set(only) else kinds)
-    timed = [set(side.cases) for side in (base, new)]
-    share_none = (
-        any(timed)
-        and not any(p.both and not p.pooled for p in pairs)
-        and not set.intersection(*timed)
+    shared = any(pair.both and not pair.pooled for pair in pairs) or any(
+        # A benchmark case that was attempted and gave no time is shared too, and has failed.
+        name in new.cases or (case["required"] and name in new.run.sample("cases")["case"])
+        for name, case in base.cases.items()
     )
-    if share_none and job.mismatch(
-        label, new.config, Notice("no_shared_case", "the two sides share no case")
+    if (
+        (base.cases or new.cases)
+        and not shared
+        and job.mismatch(label, new.config, Notice("no_shared_case", "the two sides share no case"))
     ):
         return None
     return Match(base, new, label, estimate(base, new, pairs), job.settings)
@@ -154,7 +158,9 @@ def _claims(job: _Job, match: Match) -> list[Claim]:
     if match.workload:
         timeline = list(timeline_claims(match, gains)) if "timeline" in only else []
         claims += timeline or kind_claims(match)
-        if match.per == "run" and match.moved_ns[0] + match.moved_ns[1] > match.device_ns[0] / 2:
+        paired = [(base, new) for _, pair, base, new in match.rows() if pair.both]
+        recounted = sum(b.total_ns for b, n in paired if abs(math.log(n.count / b.count)) > 0.2)
+        if match.per == "run" and recounted > match.device_ns[0] / 2:
             message = (
                 "call counts differ widely and steps are not marked on both sides, so totals are "
                 "per run. If only the windows differ in length, call prof.step() once per step"
@@ -188,7 +194,7 @@ def _finish(job: _Job, match: Match, decided: Sequence[Finding]) -> list[Finding
             job.tables[name].append(table.select(pl.lit(match.label).alias("run"), pl.all()))
     if "timeline" in match.base.run.tables and "timeline" in match.new.run.tables:
         job.tables["timeline"].append(_timeline_changes(match))
-    if not blocked and all(finding.status in ("new", "missing") for finding in findings):
+    if not blocked and all(f.status in ("new", "missing") and not f.fails for f in findings):
         asked = "" if len(job.settings.only) > 3 else f" of kind {' or '.join(job.settings.only)}"
         reason = Notice(
             "no_shared_case", f"the two sides share no case{asked}, so nothing was judged"

@@ -171,14 +171,18 @@ def kind_claims(match: Match) -> Iterator[Claim]:
 
 
 def mark_explained(findings: Sequence[Finding]) -> list[Finding]:
-    """Marks the totals that only repeat what the config's other findings say."""
+    """Marks the totals, and a slow rank's cases, that only repeat what other findings say."""
     flagged = [f for f in findings if f.gated and f.status in ("regressed", "suspect")]
     result = []
     for finding in findings:
         if finding.case not in _SUMS or finding.base_cases:
-            result.append(finding)
+            by_rank = finding.kind != "rank" and finding.cause == "slow_rank"
+            named = any(f.kind == "rank" and f.rank == finding.rank and f.fails for f in flagged)
+            result.append(replace(finding, explained=by_rank and named))
             continue
-        parts = [f for f in flagged if f.fails >= finding.fails]
+        # Suspects help to explain a failing total, but cannot stand for it alone.
+        proven = any(f.fails and f.case not in _SUMS for f in flagged)
+        parts = [f for f in flagged if f.fails >= finding.fails or (proven and f.case != COMPUTE)]
         cases = [f for f in parts if f.kind in _SUMS[finding.case] and f.new_cases]
         losses = [sum(f.lost_us or 0 for f in cases)]
         if finding.case == TOTAL:

@@ -48,8 +48,10 @@ def headline(comparison: Comparison) -> str:
         lead = "no slowdown is proven" if summary["suspect"] else "nothing got slower"
         return lead + (f" ({', '.join(extra)})" if extra else "")
     slower = [f for f in failing if f.change is not None and f.kind != "metric"]
-    kinds = Counter(f.kind for f in slower if f.kind in _NOUNS)
+    kinds = Counter(f.kind for f in slower if f.kind in _NOUNS and not f.explained)
     subjects = [cells.counted(kinds[kind], noun) for kind, noun in _NOUNS.items() if kinds[kind]]
+    if len(ranks := {f.case for f in slower if f.kind == "rank"}) == 1:
+        subjects[-1] = ranks.pop()
     subjects = subjects or list(dict.fromkeys(f.case for f in slower))
     parts = [f"{_listed(subjects)} got slower"] if subjects else []
     others = Counter(
@@ -68,7 +70,7 @@ def _listed(words: Sequence[str]) -> str:
 
 
 def why(finding: Finding) -> str | None:
-    if finding.explained:
+    if finding.explained and finding.kind == "timeline":
         return "mostly the sum of the other findings"
     return (
         ": ".join(part for part in (_CAUSES.get(finding.cause or ""), finding.detail) if part)
