@@ -174,9 +174,16 @@ def test_a_sweep_gets_its_configs_from_folders_and_its_ranks_from_gpus(tmp_path,
     ]
 
 
-def test_runs_on_different_hosts_can_be_compared(tmp_path):
-    files.write_trace_csv(tmp_path / "before" / "gpu-10", TRACE)
-    files.write_trace_csv(tmp_path / "after" / "node02", TRACE)
+def test_folders_side_by_side_are_configs_and_not_hosts(tmp_path):
+    for variant in ("plain", "fused"):
+        files.write_trace_csv(tmp_path / "repeat1" / variant, TRACE)
+    assert gemmgate.analyze(tmp_path).timeline["config"].to_list() == ["fused", "plain"]
+
+
+@pytest.mark.parametrize("write", [files.write_trace_csv, files.write_counter_csv])
+def test_runs_on_different_hosts_can_be_compared(tmp_path, write):
+    write(tmp_path / "before" / "gpu-10", PROGRAM)
+    write(tmp_path / "after" / "node02", PROGRAM)
     assert gemmgate.compare(tmp_path / "before", tmp_path / "after").verdict == "pass"
 
 

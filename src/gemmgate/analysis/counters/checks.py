@@ -14,11 +14,11 @@ from gemmgate.model.run import Notice
 _PEAK_SLACK = 1.05
 _CLOCK_SLACK = 1.25
 _ROUNDING = 1e-6
-_MATRIX_BUSY_PCT = 5.0
+MATRIX_BUSY_PCT = 5.0
 # A kernel with less of the time than this is flagged in the table, but raises no warning.
 _WORTH_A_WARNING = 0.05
 #: These divide by the cycle count, so they are too low wherever the clock comes out too high.
-PER_CYCLE = (
+_PER_CYCLE = (
     *("cycles", "clock_ghz", "occupancy_waves", "occupancy_pct"),
     *("mfma_util_pct", "valu_util_pct", "salu_util_pct", "vmem_util_pct"),
 )
@@ -43,7 +43,7 @@ def flagged(dispatches: Dispatches) -> pl.DataFrame:
     kernels = dispatches.raw(terms).group_by(KERNEL).agg(pl.col(terms).mean())
     kernels = kernels.with_columns(
         too_fast=pl.col("clock_ghz") > _CLOCK_SLACK * pl.col("max_clock_ghz"),
-        uncounted=(pl.col("mfma_util_pct") > _MATRIX_BUSY_PCT) & (pl.sum_horizontal(matrix) == 0),
+        uncounted=(pl.col("mfma_util_pct") > MATRIX_BUSY_PCT) & (pl.sum_horizontal(matrix) == 0),
     )
     described = pl.DataFrame(
         [(m.name, m.unit, m.block) for m in metrics],
@@ -64,7 +64,7 @@ def flagged(dispatches: Dispatches) -> pl.DataFrame:
         .then(pl.lit("out_of_range"))
         .when(pl.col("mean") > _PEAK_SLACK * pl.col("peak"))
         .then(pl.lit("over_peak"))
-        .when(name.is_in(PER_CYCLE) & pl.col("too_fast"))
+        .when(name.is_in(_PER_CYCLE) & pl.col("too_fast"))
         .then(pl.lit("impossible_clock"))
         .when(name.is_in(["flops", "gflops"]) & pl.col("uncounted"))
         .then(pl.lit("flops_incomplete"))

@@ -8,6 +8,7 @@ from typing import Any
 import polars as pl
 
 from gemmgate.analysis.counters.catalog import PRECISIONS
+from gemmgate.analysis.counters.checks import MATRIX_BUSY_PCT
 from gemmgate.analysis.counters.formulas import VECTOR_PRECISIONS
 from gemmgate.analysis.counters.machines import Roof, roofs
 from gemmgate.analysis.counters.values import KERNEL, Dispatches
@@ -91,9 +92,17 @@ def _compute_roof(row: Row, known: Mapping[str, Roof]) -> tuple[Roof, str, float
     return Roof(total / sum(least_ns.values()), known[main].source), main, total
 
 
+def _uncounted(row: Row) -> bool:
+    """The matrix units were busy with a precision whose operations were not collected."""
+    counted = any(row[term] for term in _PIPES if term.startswith("matrix"))
+    return (row["mfma_util_pct"] or 0) > MATRIX_BUSY_PCT and not counted
+
+
 def _points(row: Row, known: Mapping[str, Roof]) -> list[Row]:
     ns = 1000 * (row["mean_us"] or 0)
     peak, pipe, work = _compute_roof(row, known) or (None, None, row["flops"])
+    if _uncounted(row):
+        peak = pipe = work = None
     points: list[Row] = []
     for level, term in _LEVELS.items():
         moved, bandwidth = row[term], known.get(level.lower())
@@ -118,7 +127,7 @@ def _points(row: Row, known: Mapping[str, Roof]) -> list[Row]:
                 "peak_gbps": bandwidth and bandwidth.value,
                 "ceiling_gflops": ceiling,
                 "roof_pct": 100 * rate / ceiling if rate and ceiling else None,
-                "pipe": pipe and pipe_words(pipe),
+                "pipe": pipe and _pipe_words(pipe),
                 "compute_source": peak and peak.source,
                 "bandwidth_source": bandwidth and bandwidth.source,
             }
@@ -126,7 +135,7 @@ def _points(row: Row, known: Mapping[str, Roof]) -> list[Row]:
     return points
 
 
-def pipe_words(pipe: str) -> str:
+def _pipe_words(pipe: str) -> str:
     return " ".join(reversed(pipe.split("_")))
 
 
@@ -142,15 +151,13 @@ def _loads(row: Row, known: Mapping[str, Roof]) -> dict[str, _Load]:
             loads[level] = _Load(level, percent, f"{words} ({roof.source})")
     if (busy := row["mfma_util_pct"]) and busy > (row["busy_compute"] or 0):
         loads["compute"] = _Load("compute", busy, f"the matrix units are {busy:.0f}% busy")
-    found = _compute_roof(row, known)
-    # Busy matrix units without counted matrix work mean that the count is incomplete.
-    if found and (found[1].startswith("matrix") or (busy or 0) < _FAR_FROM_ROOF_PCT):
+    if (found := _compute_roof(row, known)) and not _uncounted(row):
         roof, pipe, work = found
         percent = 100 * work / ns / roof.value
         tera, unit = work / ns / 1000, "TOP/s" if "int" in pipe else "TFLOP/s"
         words = f"{tera:,.{0 if tera >= 100 else 2}f} {unit} is {percent:.0f}%"
         loads["compute"] = _Load(
-            "compute", percent, f"{words} of the {pipe_words(pipe)} roof ({roof.source})"
+            "compute", percent, f"{words} of the {_pipe_words(pipe)} roof ({roof.source})"
         )
     # Integer and conversion work fills the vector units without counting as FLOPs.
     counted = loads["compute"].percent if "compute" in loads else 0.0

@@ -12,7 +12,7 @@ def amount(value: float, unit: str, digits: int = 3) -> str:
         return f"{value:.{max(digits - 3, 0) if abs(value) >= 10 else digits - 2}f}%"
     if unit.startswith("G") and unit.endswith("/s"):
         value, unit = value * 1e9, unit[1:]
-    unit = unit.replace("bytes", "B")
+    unit = "µs" if unit == "us" else unit.replace("bytes", "B")
     size, prefix = next(((s, p) for s, p in _SCALES if abs(value) >= s * 0.9995), (1.0, ""))
     scaled = value / (1e3 if prefix == "k" else size)
     figure = f"{scaled:,.0f}" if abs(scaled) >= 10**digits - 0.5 else f"{scaled:.{digits}g}"

@@ -67,13 +67,13 @@ def described_columns(table: TableFile) -> dict[str, str]:
 
 
 def is_hardware_counter(name: str) -> bool:
-    return bool(_HARDWARE.fullmatch(name))
+    return bool(_HARDWARE.fullmatch(fold(name)))
 
 
 def counter_name(name: str) -> str:
     """A hardware counter in its own letter case. A name that we use ourselves is set apart."""
     if is_hardware_counter(name):
-        return re.sub(r"_(SUM|AVR|MIN|MAX)$", lambda found: found[0].lower(), name.upper())
+        return re.sub(r"_(SUM|AVR|MIN|MAX)$", lambda found: found[0].lower(), fold(name).upper())
     taken = name in (
         *DISPATCH,
         *LAUNCH_FIGURES,
@@ -155,7 +155,8 @@ def agent_machine(agent: Mapping[str, Any]) -> Machine:
     """From rocprofv3's description of an agent, whose keys are alike in all of its formats."""
 
     def count(key: str) -> int | None:
-        found = re.fullmatch(r"\s*(\d{1,9})([.,]0+)?\s*", str(agent.get(key)))
+        ungrouped = re.sub(r"(?<=\d)[,.\s'’](?=\d{3}(\D|$))", "", str(agent.get(key)).strip())
+        found = re.fullmatch(r"(\d{1,9})([.,]0+)?", ungrouped)
         return (int(found[1]) or None) if found else None
 
     arch = str(agent.get("name") or "").partition(":")[0].strip().lower() or None

@@ -15,7 +15,7 @@ from gemmgate.readers.source import File
 
 PASS_FOLDER = re.compile(r"(pass|pmc)_?\d+", re.I)
 _CHIP_FOLDER = re.compile(r"MI\d+\w*|gfx\w+", re.I)
-_CHOSEN_BY_USER = re.compile(r".*=.*|(repeat|rep|trial|rank)[-_]?\d+", re.I)
+_NO_HOST = re.compile(r".*[=_].*|\d+[a-z]{4,}|(repeat|rep|trial|rank|pass|pmc)-?\d+", re.I)
 _DESCRIPTIONS = (Kind.SYSINFO, Kind.CEILINGS, Kind.AGENTS, Kind.COPIES)
 
 
@@ -36,8 +36,12 @@ def omniperf_groups(files: Mapping[File, Kind], alone: bool) -> list[list[Path]]
 def rocprof_groups(files: Mapping[File, Kind], alone: bool) -> list[list[Path]]:
     """One group per job: all of its hosts, processes and passes."""
     by_pid = [file for file in files if re.match(r"\d+_", file.path.name)]
-    one_name = len({file.path.parent.name for file in by_pid}) == 1
-    hosts = {file.path.parent for file in by_pid if _is_in_host_folder(file, one_name)}
+    beside = Counter(folder.parent for folder in {file.path.parent for file in by_pid})
+    hosts = {
+        file.path.parent
+        for file in by_pid
+        if _is_in_host_folder(file, only_folder=beside[file.path.parent.parent] == 1)
+    }
     jobs: dict[tuple[Path, int | None], list[File]] = defaultdict(list)
     for file in files:
         folder = file.path.parent
@@ -53,12 +57,11 @@ def rocprof_groups(files: Mapping[File, Kind], alone: bool) -> list[list[Path]]:
     return groups
 
 
-def _is_in_host_folder(file: File, one_name: bool) -> bool:
+def _is_in_host_folder(file: File, only_folder: bool) -> bool:
     """rocprofv3 writes HOST/PID_*, unless it is told otherwise."""
     folder = file.path.parent
-    if _CHOSEN_BY_USER.fullmatch(folder.name) or PASS_FOLDER.fullmatch(folder.name):
-        return False
     host = re.search(rb'"hostname":\s*"([^"]*)"', file.head)
     if host:
         return host[1].decode(errors="replace").partition(".")[0] == folder.name.partition(".")[0]
-    return one_name or not place_of([folder.parent.name], "").config
+    in_tools_folder = PASS_FOLDER.fullmatch(folder.parent.name) or "rocprof" in folder.parent.name
+    return bool(only_folder or in_tools_folder) and not _NO_HOST.fullmatch(folder.name)

@@ -199,7 +199,8 @@ def _machine(row: Mapping[str, Any]) -> Machine:
         value = row.get(_ATTRIBUTE + name) or 0
         return float(value) if 0 < value < 1e12 else 0.0
 
-    capability = re.sub(r"\D", "", row["capability"] or "").ljust(2, "0").lstrip("0")
+    version = re.match(r"([1-9]\d?)(?:[.,](\d))?", row["capability"] or "", re.A)
+    capability = f"{version[1]}{version[2] or 0}" if version else ""
     if major := attribute("compute_capability_major"):
         capability = f"{major:.0f}{attribute('compute_capability_minor'):.0f}"
     arch = f"sm_{capability}" if capability else "sm"

@@ -22,7 +22,7 @@ from gemmgate.readers.counters.dispatches import (
 from gemmgate.readers.counters.kinds import HEADERS, Kind, siblings
 from gemmgate.readers.counters.passes import join_passes
 from gemmgate.readers.counters.samples import counter_run
-from gemmgate.readers.tabular import TableFile, collect, fold, open_table, scan_table
+from gemmgate.readers.tabular import TableFile, fold, open_table, trimmed
 
 _ACCUMULATOR = "SQ_ACCUM_PREV_HIRES"
 _LEVEL_FILE = re.compile(r"SQ_\w*LEVEL\w*", re.I)
@@ -141,17 +141,17 @@ def _read_table(path: Path, only_accumulator: bool = False) -> Recording:
 
 
 def _first_row(path: Path, kind: Kind, numeric: list[str]) -> dict[str, str | float | None]:
-    rows, _ = scan_table(path, HEADERS[kind], "a GPU's description")
-    frame = collect(rows, path)
+    """The first row that has a number, by folded column name."""
+    table = open_table(path, HEADERS[kind], "a GPU's description")
+    names = {fold(name): name for name in table.columns}
+    text = trimmed(table.parse(b"".join(table.blocks()), list(names.values())).lazy()).collect()
+    numeric = [name for name in numeric if name in names]
+    frame = text.rename({theirs: ours for ours, theirs in names.items()})
+    frame = table.numbers(frame, numeric, strict=False)
+    frame = frame.filter(pl.any_horizontal(pl.col(numeric).is_not_null()))
     if frame.is_empty():
         raise file_error(path, "has a header but no values")
-    frame = frame.select(
-        pl.col(name).alias(new) for new, name in {fold(n): n for n in frame.columns}.items()
-    )
-    table = open_table(path, HEADERS[kind], "a GPU's description")
-    return table.numbers(frame, [n for n in numeric if n in frame.columns], strict=False).row(
-        0, named=True
-    )
+    return frame.row(0, named=True)
 
 
 def _positive(value: str | float | None) -> float | None:

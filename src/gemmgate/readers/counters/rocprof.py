@@ -46,11 +46,13 @@ def read_job(files: Mapping[Path, Kind], placed_by: Path) -> list[Trace | Run]:
         p for p in processes if p.trace is not None and p.trace.height and not _has(p, counted)
     ]
     if not counted and not plain:
-        raise file_error(first, "has no kernel dispatches. Record with --kernel-trace or --pmc")
+        cause = "has no kernel dispatches. Record with --kernel-trace or --pmc"
+        raise file_error(processes[0].path, cause)
     passes = _passes(counted)
     timing = [p for p in plain if any(_share_kernels(p.trace, r.dispatches) for r in passes)]
     times = [Recording(p.path, _in_order(p.trace)) for p in timing if p.trace is not None]
     runs = [counter_run(join_passes(own, times), COUNTER_TIMER) for own in _programs(passes)]
+    runs = [replace(run, origin={**run.origin, "rank": _sole_rank(placed_by)}) for run in runs]
     return [*_traces([p for p in plain if not _has(p, timing)], placed_by), *runs]
 
 

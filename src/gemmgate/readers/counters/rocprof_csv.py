@@ -104,7 +104,7 @@ def _widen_block(
     """A row per dispatch. Its long name is repeated for every counter, but is parsed only once."""
     names = {**keys, "counter_name": "counter", "counter_value": "value"}
     key = list(keys.values())
-    long = table.numbers(table.parse(block, list(names)).rename(names), ["value"])
+    long = table.numbers(table.parse(block, list(names)), ["counter_value"]).rename(names)
     firsts = long.select(pl.arg_where(pl.struct(key).is_first_distinct())).to_series()
     lines = pl.read_lines(block).to_series()
     names = {**described, **keys}
