@@ -32,7 +32,7 @@ AVX2 = {
 }
 SPEED_UP = 2.0
 TOLERANCE = {"bfloat16": 5e-2, "float32": 1e-5}  # of each tensor's norm
-LEAST_NOISE = 0.03
+LEAST_NOISE, MOST_NOISE = 0.03, 0.1  # a busy machine must not excuse any slowdown
 SECONDS, LEAST_PAIRS = 6.0, 4
 
 
@@ -111,7 +111,7 @@ def report(isa, dtype, must_double, rows, seconds, compared, measured):
     stock, tuned = (measured["times"][name] for name in ("stock", "tuned"))
     logs = [math.log(a / b) for a, b in zip(stock, tuned, strict=True)]
     speed_up = math.exp(median(logs))
-    noise = max(2 * stdev(logs) / math.sqrt(len(logs)), LEAST_NOISE)
+    noise = min(max(2 * stdev(logs) / math.sqrt(len(logs)), LEAST_NOISE), MOST_NOISE)
     target = SPEED_UP if must_double else math.exp(-noise)
     errors = measured["errors"]
     right = errors["tuned"] <= min(TOLERANCE[dtype], 2 * errors["stock"] + 1e-6)
