@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from gemmgate.measure.collectives.assertion import assert_collective
 from gemmgate.model.comparison import Comparison
 from gemmgate.pipeline.api import AnyPath, Side, compare
 
-__all__ = ["assert_no_regression", "assert_tables_match"]
+__all__ = ["assert_collective", "assert_no_regression", "assert_tables_match"]
 
 
 def assert_no_regression(
