@@ -200,7 +200,9 @@ def _claim(
     levels = (base.total, new.total) if by_total else (base.typical, new.typical)
     base_us, new_us = (math.exp(series.level) / 1000 for series in levels)
     calls = base.count if match.workload else pair.shared("weight") or 1.0
-    lost_us = (new_us - base_us) * (1 if by_total else calls)
+    lost_us = (new_us - base_us) * calls
+    if by_total or (pair.mixed and match.workload):
+        lost_us = (new.total_ns - base.total_ns) / 1000
 
     by_count = (
         by_total

@@ -62,7 +62,7 @@ def decide(claims: Sequence[Claim], strict: bool) -> list[Finding]:
             status = "regressed" if sure and not claim.doubt else "suspect"
             if claim.doubt:
                 detail = f"{detail}; {claim.doubt}" if detail else claim.doubt
-        elif claim.beyond_tolerance(-1) and proven[-1].get(index, False):
+        elif claim.beyond_tolerance(-1) and proven[-1].get(index, claim.p_value(-1) < ALPHA):
             status = "improved"
         margin, needed = change.margin(0.025), change.margin(ALPHA / family / claim.picked_from)
         moved = status != "unchanged"

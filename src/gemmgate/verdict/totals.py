@@ -119,10 +119,10 @@ def timeline_claims(match: Match, gains_ns: tuple[float, float]) -> Iterator[Cla
     growth = {part: after[part] - before[part] for part in _PARTS}
     total_ns = max(sum(before.values()), 1.0)
     matters = match.settings.tolerance * total_ns
-    if before["exposed_memcpy"] or after["exposed_memcpy"]:
+    if max(before["exposed_memcpy"], after["exposed_memcpy"]) > matters:
         base, new = (_series(match, side, "exposed_memcpy_ns") for side in sides)
         claim = _claim(match, "timeline", COPIES, base, new, match.floor("idle"))
-        yield replace(claim, least_us=matters / 1000, family="copies")
+        yield replace(claim, least_us=matters / 1000)
 
     # Idle time is the host's doing, and varies far more between runs than the device's work.
     idle = before["idle"] / total_ns

@@ -1,6 +1,12 @@
 "use strict";
 
-const AXIS = { gridcolor: "#eceff4", zerolinecolor: "#aab3c0", automargin: true, title: { standoff: 8 } };
+const AXIS = {
+  gridcolor: "#eceff4",
+  zerolinecolor: "#aab3c0",
+  automargin: true,
+  minorloglabels: "complete",
+  title: { standoff: 8 },
+};
 const TEMPLATE = {
   layout: {
     font: { family: "system-ui, 'Liberation Sans', sans-serif", size: 12, color: "#1c2430" },

@@ -70,6 +70,8 @@ def _listed(words: Sequence[str]) -> str:
 
 
 def why(finding: Finding) -> str | None:
+    if not finding.gated and finding.detail and finding.kind != "metric":
+        return finding.detail
     if finding.explained and finding.kind == "timeline":
         return "mostly the sum of the other findings"
     return (
@@ -152,6 +154,7 @@ def comparison_sections(comparison: Comparison, full: bool) -> Iterator[Section]
         rest = [f for f in findings if not f.gated or f.status == "unchanged" or f.explained]
         blocks += [*_overall(comparison), _table(comparison, changed, True, title="What changed")]
         blocks += [*_intervals(comparison), _sensitivity(comparison)]
+        blocks.append(_kernel_changes(changed))
         blocks.append(_table(comparison, rest, True, title="Totals, and the other cases"))
     elif findings:
         if any(notice.code.startswith("mismatch_") for notice in comparison.warnings):
@@ -160,6 +163,13 @@ def comparison_sections(comparison: Comparison, full: bool) -> Iterator[Section]
         blocks += [*_lone(comparison), *_overall(comparison), _sensitivity(comparison)]
     if blocks:
         yield Section("Findings", blocks)
+
+
+def _kernel_changes(findings: Sequence[Finding]) -> Table:
+    rows = findings_frame([f for f in findings if f.cause == "kernel_changed"])
+    titles = {"case": "Case", "base_kernel": "Before", "new_kernel": "After"}
+    columns = [Column(key, title, "name") for key, title in titles.items()]
+    return Table(rows.unique(list(titles), maintain_order=True), columns, "Kernels that changed")
 
 
 def _lone(comparison: Comparison) -> Iterator[Text]:

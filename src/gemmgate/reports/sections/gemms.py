@@ -64,7 +64,9 @@ def comparison_sections(comparison: Comparison, full: bool) -> Iterator[Section]
 
 
 def _roofline(series: Sequence[tuple[str, pl.DataFrame]]) -> Iterator[Block]:
-    placed = (pl.col("tflops") > 0) & (pl.col("intensity") > 0)
+    # A negligible GEMM would stretch the axes until the others were one blot.
+    telling = pl.col("total_us") >= pl.col("total_us").max() / 100
+    placed = (pl.col("tflops") > 0) & (pl.col("intensity") > 0) & telling
     series = [(name, rows.filter(placed).head(_ROOFLINE_POINTS)) for name, rows in series]
     points = pl.concat(rows for _, rows in series)
     if points.is_empty():
@@ -123,7 +125,8 @@ def _roofline(series: Sequence[tuple[str, pl.DataFrame]]) -> Iterator[Block]:
         "showlegend": True,
     }
     caption = (
-        "A larger dot costs more time. Bytes count each operand once, as if caches were perfect."
+        "A larger dot costs more time; those under 1% of the costliest are left out. "
+        "Bytes count each operand once, as if caches were perfect."
     )
     yield Chart("Roofline", data, layout, caption, height=380)
     if roofs.is_empty():
