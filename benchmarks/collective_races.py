@@ -27,8 +27,8 @@ from tests.measure.collectives import planted as implementations
 from tests.measure.collectives.catalogue import BUGS, EXAMPLE, check, planted, user
 
 STEPS = 200
-#: Chunks in Iris's tests are powers of two.
-UNIFORM_COUNT = 4096
+#: The simpler harnesses get the same odd size, although Iris's own tests have none.
+COUNT = 1001
 #: Implementation, its ops (none is all), and the seeds that it is worth.
 RIGHT = (
     ("torch", [], 1),
@@ -89,10 +89,15 @@ def simple_rank(harness, name, rank, size, scratch):
     fn = fn() if isinstance(fn, type) else fn
     allocate = getattr(fn, "allocate", lambda count, dtype: torch.zeros(count, dtype=dtype))
     # Allocators round sizes up, so a small overrun lands in padding.
-    output = allocate(size * UNIFORM_COUNT + 64, torch.float16)[:-64]
-    input = allocate(UNIFORM_COUNT, torch.float16)
-    wrong = harness(lambda: fn(output, input), output.view(size, -1), input, rank, size)
-    dist.barrier()
+    output = allocate(size * COUNT + 64, torch.float16)[:-64]
+    input = allocate(COUNT, torch.float16)
+    try:
+        wrong = harness(lambda: fn(output, input), output.view(size, -1), input, rank, size)
+        dist.barrier()
+    except RuntimeError:
+        if name not in ("hang", "crash"):
+            raise
+        wrong = True  # the peer is gone
     os._exit(int(wrong))
 
 

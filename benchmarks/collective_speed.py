@@ -1,4 +1,4 @@
-"""How long `gemmgate collectives` takes, and whether two runs of the same code compare as a pass."""
+"""How long `gemmgate collectives` takes, and whether two runs of one code compare as a pass."""
 
 import itertools
 import subprocess

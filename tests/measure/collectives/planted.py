@@ -131,13 +131,13 @@ def shuffled(output, input):
     chunks(output)[-1] = chunks(output)[-1].roll(1)
 
 
-history = collections.defaultdict(lambda: collections.deque(maxlen=17))
+history = collections.defaultdict(lambda: collections.deque(maxlen=18))
 
 
 def sixteen_steps_old(output, input):
     sent = history[input.shape, input.dtype]
     sent.append(input.clone())
-    gather(output, sent[0] if len(sent) == 17 else input)
+    gather(output, sent[-17] if len(sent) == 18 else input)
 
 
 def dropped_tail(output, input):

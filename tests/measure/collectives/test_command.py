@@ -141,11 +141,14 @@ def test_importing_the_assertion_loads_no_torch():
 
 
 def test_ranks_from_a_launcher_share_one_report_and_survive_a_crash(tmp_path, monkeypatch):
-    """Two processes with torchrun's variables, as on two machines."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": 2, "LOCAL_RANK": 0}
+    """Two processes with torchrun's variables, and its store, here kept to loopback."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = torch.distributed.TCPStore(
+        "127.0.0.1", port, is_master=True, master_listen_fd=listener.detach()
+    )
+    variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port, "WORLD_SIZE": 2}
+    variables |= {"LOCAL_RANK": 0, "TORCHELASTIC_USE_AGENT_STORE": True}
     for name, value in (variables | {"GLOO_SOCKET_IFNAME": "lo"}).items():
         monkeypatch.setenv(name, str(value))
     command = [sys.executable, "-m", "gemmgate", *map(str, QUICK), "--json", "-", "--sizes", "4K"]

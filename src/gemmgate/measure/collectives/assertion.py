@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gemmgate.measure.collectives.harness import run_plan
@@ -85,4 +86,5 @@ def _name_of(impl: Callable[..., Any]) -> str:
             f"the ranks are other processes, and cannot import {impl!r}. "
             "Define it at the top level of a module"
         )
-    return f"{file}:{name}"
+    path = Path(file)
+    return f"{path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}:{name}"

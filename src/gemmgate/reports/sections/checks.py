@@ -51,6 +51,9 @@ def _overview(checks: pl.DataFrame, full: bool) -> Iterator[Block]:
         yield Text(f"Skipped {count} of {impl}: {reason}", "quiet")
     if checks.filter("emulated", pl.col("passed").is_not_null()).height:
         yield Text(_EMULATED, "quiet")
+    if not full and (command := checks["command"].drop_nulls().first()):
+        # Once more on a line of its own: in the table it is wrapped, and cannot be pasted.
+        yield Text(f"Run the first failure again: {command!s}")
 
 
 def _matrix(checks: pl.DataFrame, full: bool) -> Table:

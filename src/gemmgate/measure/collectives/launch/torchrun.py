@@ -48,11 +48,11 @@ def open_store() -> Any:
 
 @contextlib.contextmanager
 def _store_errors() -> Iterator[None]:
-    from torch import distributed
-
     try:
         yield
-    except distributed.DistError as error:
+    except RuntimeError as error:
+        if not isinstance(error, import_module("torch.distributed").DistError):
+            raise
         place = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
         cause = str(error).splitlines()[0]
         raise GemmgateError(f"no contact with the other ranks through {place}: {cause}") from error
@@ -74,11 +74,13 @@ class LeadingFleet:
         self._orders = 0
         self._relayed = 0
 
+    @_store_errors()
     def start(self, plan: Plan, impl: str) -> None:
         order = _Order("start", plan, impl)
         _start(self._local, order, 0, self._give(order))
         self._await_answers(plan.timeout_s + 300)  # they may still be importing PyTorch
 
+    @_store_errors()
     def updates(self) -> list[Update]:
         keys = [f"update{n + 1}" for n in range(self._relayed, self._store.add("updates", 0))]
         self._relayed += len(keys)
@@ -87,12 +89,14 @@ class LeadingFleet:
             self._store.delete_key(key)
         return relayed + self._local.updates()
 
+    @_store_errors()
     def stacks(self) -> list[Update]:
         self._give(_Order("stacks"))
         own = self._local.stacks()
         self._await_answers(1.0)
         return own + self.updates()
 
+    @_store_errors()
     def end(self) -> None:
         self._give(_Order("end"))
         self._local.end()
