@@ -87,14 +87,14 @@ def write_inputs(root, dispatches):
 
 
 def analyze(folder, report):
-    """Seconds and peak resident bytes of the whole command."""
+    """Seconds, CPU seconds and peak resident bytes of the whole command."""
     started = time.perf_counter()
     command = [sys.executable, "-m", "gemmgate", "analyze", folder, "--json", report]
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"gemmgate analyze {folder} failed")
-    return time.perf_counter() - started, usage.ru_maxrss * 1024
+    return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
 
 
 def main():
@@ -110,13 +110,14 @@ def main():
         writer.join()
         for name in ("omniperf", "rocprofv3"):
             size = sum(path.stat().st_size for path in (root / name).iterdir())
-            seconds, peak = analyze(root / name, root / "report.json")
+            seconds, cpu, peak = analyze(root / name, root / "report.json")
             rows = json.loads((root / "report.json").read_text())["tables"]["metrics"]
             counted = sum(row["dispatches"] for row in rows if row["metric"] == "l2_hit_pct")
             ok = seconds < MAX_SECONDS and peak < MAX_BYTES and counted == dispatches
             missed |= not ok
             print(
-                f"{name:10} {counted:,} dispatches in {size / 1e6:,.0f} MB: {seconds:.1f} s, "
+                f"{name:10} {counted:,} dispatches in {size / 1e6:,.0f} MB: {seconds:.1f} s "
+                f"({cpu:.1f} s of CPU), "
                 f"{peak / 1e6:,.0f} MB at the peak  {'ok' if ok else 'MISSED'}"
             )
     return int(missed)

@@ -48,6 +48,15 @@ def test_a_dispatch_that_lies_in_two_blocks_is_put_together(tmp_path, monkeypatc
     assert (row["l2_hit_pct"]["min"], row["l2_hit_pct"]["dispatches"]) == (75, 3)
 
 
+def test_counter_rows_may_come_in_any_order(tmp_path):
+    path = files.write_counter_csv(tmp_path, PROGRAM)
+    header, *rows = path.read_text().splitlines(keepends=True)
+    random.Random(1).shuffle(rows)
+    path.write_text(header + "\n".join(rows))
+    row = metrics_of(gemmgate.analyze(path).tables, "add")["l2_hit_pct"]
+    assert (row["min"], row["max"], row["dispatches"]) == (75, 75, 3)
+
+
 def test_passes_are_joined_by_kernel_grid_and_occurrence(tmp_path):
     first = [dispatch("a", TCC_HIT=n) for n in (10, 30)] + [dispatch("b", TCC_HIT=1)]
     second = [dispatch("b", TCC_MISS=3)] + [dispatch("a", 7, TCC_MISS=n) for n in (90, 10, 5)]

@@ -18,7 +18,7 @@ from gemmgate.readers.source import read_chunks
 from gemmgate.readers.text import MAX_TEXT_BYTES, decode
 
 SEPARATORS = (",", ";", "\t", "|")
-BLOCK_BYTES = 16 << 20
+BLOCK_BYTES = 24 << 20
 _MAX_ROW_BYTES = 64 << 20
 _MAX_LINES_ABOVE_HEADER = 50_000
 _HEADER_WITHIN_BYTES = 4 << 20
@@ -84,7 +84,7 @@ def scan_table(
 
 def collect(frame: pl.LazyFrame, path: Path) -> pl.DataFrame:
     try:
-        return frame.collect()
+        return frame.collect(engine="in-memory")
     except pl.exceptions.PolarsError as error:
         raise _unreadable(path, error) from error
 
@@ -110,13 +110,14 @@ class TableFile:
         """What follows the header, in UTF-8, cut between rows."""
         above, pending = self.layout.header_line + 1, b""
         for chunk in read_chunks(self.path, BLOCK_BYTES):
-            pending += chunk
-            cut = max(pending.rfind(b"\n"), 0) or pending.rfind(b"\r", 0, -2)
-            if cut <= 0 or (not above and pending.count(b'"', 0, cut) % 2):
+            cut = chunk.rfind(b"\n") + 1 or chunk.rfind(b"\r", 0, -2) + 1
+            block = b"".join((pending, memoryview(chunk)[:cut]))
+            if not cut or (not above and self._ends_in_quotes(block)):
+                pending += chunk
                 if len(pending) > _MAX_ROW_BYTES:
                     raise file_error(self.path, "has a quote that is never closed, or no line ends")
                 continue
-            block, pending = _plain(pending[: cut + 1]), pending[cut + 1 :]
+            block, pending = _plain(block), chunk[cut:]
             if above:
                 *skipped, block = block.split(b"\n", above)
                 above -= len(skipped)
@@ -139,7 +140,6 @@ class TableFile:
             truncate_ragged_lines=True,
             missing_columns="insert",
             extra_columns="ignore",
-            encoding="utf8-lossy",
             raise_if_empty=False,
         )
         wanted = (pl.col(names[self.positions[name]]).alias(name) for name in columns)
@@ -150,9 +150,8 @@ class TableFile:
         empty = True
         for block in self.blocks():
             last, empty = block[block.rfind(b"\n") + 1 :], False
-            cells = split_line(last.decode(errors="replace"), self.layout.separator)
-            short = len(cells) <= max(self.positions.values()) or last.count(b'"') % 2
-            yield (block[: -len(last)], True) if last.strip() and short else (block, False)
+            cut = bool(last.strip()) and not self._is_whole_row(last)
+            yield block[: -len(last)] if cut else block, cut
         if empty:
             yield b"", False
 
@@ -175,6 +174,15 @@ class TableFile:
                 if len(bad):
                     raise file_error(self.path, f"{name} is {bad[0][:40]!r}, which is not a number")
         return frame.with_columns(quick)
+
+    def _ends_in_quotes(self, block: bytes) -> bool:
+        """Counting every quote is slow, and needless after a line that is a whole row."""
+        last = block[block.rfind(b"\n", 0, -1) + 1 :]
+        return not self._is_whole_row(last) and block.count(b'"') % 2 == 1
+
+    def _is_whole_row(self, line: bytes) -> bool:
+        cells = split_line(line.decode(errors="replace"), self.layout.separator)
+        return len(cells) > max(self.positions.values()) and line.count(b'"') % 2 == 0
 
     def _unpadded(self, block: bytes) -> bytes:
         """Polars takes a quote after a space for part of the cell."""
@@ -211,6 +219,8 @@ def open_table(
 
 
 def _plain(data: bytes) -> bytes:
+    if b"\r" in data and b"\r\r" not in data:
+        data = data.replace(b"\r\n", b"\n")
     clean = data.isascii() and b"\r" not in data and not data.endswith(b"\x1a")
     return data if clean else decode(data).encode()
 

@@ -12,7 +12,7 @@ from gemmgate.model.chips import AMD_DEVICE_IDS
 from gemmgate.model.counters import LAUNCH_FIGURES, Machine
 from gemmgate.model.devices import DEVICES, find_device
 from gemmgate.model.run import Notice
-from gemmgate.readers.tabular import TableFile, fold, number, trimmed
+from gemmgate.readers.tabular import TableFile, fold, number
 
 #: A table of dispatches has these columns, and a Float64 column for each counter.
 DISPATCH: dict[str, Any] = {
@@ -75,6 +75,10 @@ def counter_name(name: str) -> str:
     if is_hardware_counter(name):
         return re.sub(r"_(SUM|AVR|MIN|MAX)$", lambda found: found[0].lower(), fold(name).upper())
     taken = name in (
+        "",
+        "line",
+        "process",
+        "end_ns",
         *DISPATCH,
         *LAUNCH_FIGURES,
         "config",
@@ -116,8 +120,9 @@ def with_whole_numbers(frame: pl.DataFrame, names: Iterable[str]) -> pl.DataFram
 
 def from_text(text: pl.DataFrame, table: TableFile) -> pl.DataFrame:
     """Dispatches from columns of text that have our names. Other columns stay as they are."""
-    frame = text.with_columns(trimmed(text.lazy().select("kernel")).collect())
-    frame = frame.filter(pl.col("kernel").is_not_null())
+    names = text["kernel"].cast(pl.Categorical)
+    frame = text.with_columns(kernel=map_names(names, lambda n: n.strip() or None, pl.Categorical))
+    frame = frame.drop_nulls("kernel") if frame["kernel"].has_nulls() else frame
     frame = table.numbers(frame, [name for name in LAUNCH_FIGURES if name in frame.columns])
     return finish(
         with_whole_numbers(frame, ("dispatch", "device_id", "grid", "start_ns", "end_ns"))

@@ -45,9 +45,34 @@ def traced(frame: pl.DataFrame) -> pl.DataFrame:
 
 
 def widen(long: pl.DataFrame, key: Sequence[str]) -> pl.DataFrame:
-    """A column for each `counter`, with the sum of its `value` over the hardware's instances."""
-    long = long.drop_nulls(["counter", "value"])
-    sums = long.group_by(*key, "counter", maintain_order=True).agg(pl.col("value").sum())
-    names = {name: counter_name(name.strip()) for name in sums["counter"].unique()}
-    sums = sums.with_columns(pl.col("counter").replace(names))
-    return sums.pivot("counter", index=key, values="value", aggregate_function="first")
+    """A row per key, with `line`, its first row in `long`, and a column for each `counter`.
+
+    Values are summed over the hardware's instances. Each goes straight to its place, which is
+    many times faster than a pivot.
+    """
+    long = long.rechunk().with_row_index("line")
+    starts = _starts(long, key)
+    if long.filter(starts).n_unique(key) < starts.sum():
+        long = long.sort(key, maintain_order=True)
+        starts = _starts(long, key)
+    rows = long.select("line", *key).filter(starts)
+    spelt = long["counter"].unique(maintain_order=True).drop_nulls()
+    column = long["counter"].cast(pl.Enum(spelt)).to_physical().cast(pl.Int64)
+    place = column * rows.height + starts.cum_sum() - 1
+    cells = pl.DataFrame({"place": place, "value": long["value"]}).drop_nulls()
+    values = pl.repeat(None, len(spelt) * rows.height, dtype=pl.Float64, eager=True)
+    if cells.height and values.scatter(cells["place"], cells["value"]).count() < cells.height:
+        sums = cells.group_by("place").sum()
+        values.scatter(sums["place"], sums["value"])
+    columns = {counter_name(name.strip()): index for index, name in enumerate(spelt)}
+    return rows.hstack(
+        [values.slice(i * rows.height, rows.height).alias(name) for name, i in columns.items()]
+    )
+
+
+def _starts(long: pl.DataFrame, key: Sequence[str]) -> pl.Series:
+    """Whether each row has another key than the row above it."""
+    starts = pl.int_range(long.height, eager=True) == 0
+    for name in key:
+        starts |= long[name].ne_missing(long[name].shift())
+    return starts

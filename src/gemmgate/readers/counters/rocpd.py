@@ -127,7 +127,8 @@ def _counters(batches: Iterator[pl.DataFrame]) -> pl.DataFrame:
     if frame.select(sizes).width:
         frame = frame.with_columns(workgroup_size=pl.reduce(lambda a, b: a * b, sizes))
     wide = traced(frame).drop("queue", "blocks")
-    return wide.join(widen(pl.concat(values), key), on=key, how="left", nulls_equal=True).sort(key)
+    counters = widen(pl.concat(values), key).drop("line")
+    return wide.join(counters, on=key, how="left", nulls_equal=True).sort(key)
 
 
 def _agents(database: sqlite3.Connection, views: set[str]) -> dict[int | None, Machine]:

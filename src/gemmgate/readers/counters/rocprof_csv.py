@@ -1,6 +1,8 @@
 """rocprofv3's CSV files."""
 
+from collections import deque
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import polars as pl
@@ -17,6 +19,7 @@ from gemmgate.readers.counters.kinds import HEADERS, Kind
 from gemmgate.readers.counters.process import GRID, WORKGROUP, Process, traced, widen
 from gemmgate.readers.tabular import TableFile, collect, fold, open_table, scan_table, trimmed
 
+_BLOCKS_AT_ONCE = 3
 _TIMES = {"start_timestamp": "start_ns", "end_timestamp": "end_ns"}
 _TRACE = {
     "kernel_name": "kernel",
@@ -84,11 +87,19 @@ def _counters(path: Path) -> tuple[pl.DataFrame, bool]:
         for theirs, ours in {**described, **known}.items()
         if ours in ("dispatch", "process") and theirs in table.positions
     }
-    frames, truncated = [], False
-    for rows, cut in table.whole_rows():
-        truncated |= cut
-        frames.append(_widen_block(table, rows, keys, described))
-    frame = pl.concat(frames, how="diagonal")
+    frames: list[pl.DataFrame] = []
+    truncated, waiting = False, deque[Future[pl.DataFrame]]()
+    # Polars leaves cores idle on work this small, so a few blocks are under way at once.
+    with ThreadPoolExecutor(_BLOCKS_AT_ONCE) as pool:
+        for rows, cut in table.whole_rows():
+            truncated |= cut
+            waiting.append(pool.submit(_widen_block, table, rows, keys, described))
+            if len(waiting) >= _BLOCKS_AT_ONCE:
+                frames.append(waiting.popleft().result())
+        frames += [waiting.popleft().result() for _ in range(len(waiting))]
+    text = with_whole_numbers(pl.concat(frames, how="diagonal", rechunk=True), ["process"])
+    del frames
+    frame = from_text(text, table)
     key, counters = list(keys.values()), [n for n in counters_of(frame) if n != "process"]
     split = frame.select(key).is_duplicated()
     if split.any():  # the dispatches that lie in two blocks
@@ -105,12 +116,11 @@ def _widen_block(
     names = {**keys, "counter_name": "counter", "counter_value": "value"}
     key = list(keys.values())
     long = table.numbers(table.parse(block, list(names)), ["counter_value"]).rename(names)
-    firsts = long.select(pl.arg_where(pl.struct(key).is_first_distinct())).to_series()
-    lines = pl.read_lines(block).to_series()
-    names = {**described, **keys}
+    wide = widen(long, key)
+    lines, names = pl.read_lines(block).to_series(), {**described, **keys}
     if len(lines) == long.height:
-        text = table.parse(lines.gather(firsts).str.join("\n").item().encode(), list(names))
-    else:
-        text = table.parse(block, list(names))[firsts]
-    text = text.rename(names).join(widen(long, key), on=key, how="left", maintain_order="left")
-    return from_text(with_whole_numbers(text, ["process"]), table)
+        text = table.parse(lines.gather(wide["line"]).str.join("\n").item().encode(), list(names))
+    if len(lines) != long.height or text.height != wide.height:
+        text = table.parse(block, list(names))[wide["line"]]
+    text = text.rename(names).hstack(wide.drop("line", *key))
+    return text.with_columns(pl.col("kernel").cast(pl.Categorical))

@@ -224,4 +224,4 @@ def _values(collections: Sequence[_Collection], names: Mapping[int, str]) -> Ite
             for index, found in enumerate(collections[start : start + _DISPATCHES_AT_ONCE], start)
             for record in decode(found.records)
         ]
-        yield widen(pl.DataFrame(rows, schema, orient="row"), ["#"])
+        yield widen(pl.DataFrame(rows, schema, orient="row"), ["#"]).drop("line")
