@@ -165,6 +165,14 @@ def test_a_roofline_can_be_swept_and_repeated(cli, amd, tmp_path):
     assert gemmgate.compare(run, run).verdict == "pass"
 
 
+def test_a_failed_point_leaves_the_rest_of_its_sweep_readable(cli, amd):
+    options = ["--blocks", "l2", "--sweep", "CODE=0,3", "-o", "out"]
+    done = cli("profile", *options, "--", sys.executable, "-c", "exit({CODE})")
+    assert "it exited with 3" in done.err
+    summary = cli("analyze", "out").out
+    assert all(words in summary for words in ("L2 hit rate", "CODE=3/repeat1 has no data"))
+
+
 def test_a_pass_that_records_nothing_fails_its_point(cli, amd):
     done = cli("profile", "--kernel", "no_such_kernel", "-o", "out", *PROGRAM)
     assert done.code == 1

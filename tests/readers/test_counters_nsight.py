@@ -56,6 +56,12 @@ def test_every_page_gives_the_same_metrics_in_base_units(tmp_path, form):
     assert rows["l1_hit_pct"]["reason"] == "not collected: l1tex__t_sector_hit_rate.pct"
 
 
+@pytest.mark.parametrize("form", ["details", "raw"])
+def test_a_page_that_ends_inside_a_value_is_cut_short(tmp_path, form):
+    assert "truncated" in codes(analyze(tmp_path, FORMS[form][:-4]))
+    assert "truncated" not in codes(analyze(tmp_path, FORMS[form].rstrip()))
+
+
 def test_an_older_export_has_no_sizes_and_names_its_device(tmp_path):
     run = analyze(
         tmp_path,

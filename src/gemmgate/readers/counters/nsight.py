@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,9 @@ def read_nsight(path: Path) -> Run:
         table = open_table(path, HEADERS[Kind.NSIGHT], "Nsight Compute's CSV")
     except GemmgateError as error:
         raise _no_table(path) from error
-    blocks = list(table.whole_rows())
+    # Rows of the details page end after their value as a rule, and have not been cut.
+    needed = {n: at for n, at in table.positions.items() if fold(n) == "metric_value"}
+    blocks = list(replace(table, positions=needed or table.positions).whole_rows())
     # The profiler's own lines may come between the rows, and hold any quote.
     rows = re.sub(rb"(?m)^==[A-Z]+==.*\n?", b"", b"".join(block for block, _ in blocks))
     text = collect(trimmed(table.parse(rows, table.columns).lazy()), path)
@@ -73,7 +76,7 @@ def read_nsight(path: Path) -> Run:
         *(pl.col(name).cast(dtype) for name, dtype in DISPATCH.items()),
         pl.selectors.float() - pl.selectors.starts_with(_ATTRIBUTE),
     )
-    cut = any(cut for _, cut in blocks) and "metric_name" not in by_fold
+    cut = any(cut for _, cut in blocks)
     recording = Recording(str(path), dispatches, machines, frame["host"][0], {}, cut, (*notices,))
     return counter_run(recording, TIMER)
 
