@@ -24,4 +24,4 @@ def run_plan(
     from gemmgate.analysis.tables import summarize
     from gemmgate.measure.collectives.results import build_run
 
-    return summarize(build_run(plan, outcomes, fleet.under_torchrun))
+    return summarize(build_run(plan, outcomes))

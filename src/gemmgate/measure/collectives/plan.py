@@ -102,10 +102,9 @@ class Plan:
             *(check for check in checks if check.mode == "graph"),
         ]
 
-    def command(self, impl: str, task: Check | Sweep, under_torchrun: bool) -> str:
+    def command(self, impl: str, task: Check | Sweep) -> str:
         """The command line that runs only this task again."""
-        words = [] if under_torchrun else ["--ranks", self.ranks]
-        words += ["--impl", impl, "--op", task.op, "--dtype", task.dtype]
+        words = ["--ranks", self.ranks, "--impl", impl, "--op", task.op, "--dtype", task.dtype]
         if isinstance(task, Check):
             words += ["--shape", task.shape_text, "--mode", task.mode, "--inputs", task.inputs]
             words += ["--steps", self.steps, "--seed", self.seed, "--no-timing"]

@@ -66,11 +66,11 @@ SCHEMAS: dict[str, Schema] = {
 _OUTRANKING = ("overrun", "input_changed")
 
 
-def build_run(plan: Plan, outcomes: Sequence[Outcome], under_torchrun: bool) -> Run:
+def build_run(plan: Plan, outcomes: Sequence[Outcome]) -> Run:
     hosts = {log.rank: host for o in outcomes for log in o.logs for host in log.all(Started)}
     rows: dict[str, list[Row]] = defaultdict(list)
     for outcome in outcomes:
-        for table, row in _rows(plan, outcome, under_torchrun):
+        for table, row in _rows(plan, outcome):
             rows[table].append(row)
     for row in rows["checks"]:
         row["emulated"] = row["mode"] == "graph" and not any(h.on_gpu for h in hosts.values())
@@ -86,7 +86,7 @@ def build_run(plan: Plan, outcomes: Sequence[Outcome], under_torchrun: bool) -> 
     return Run(samples, origin("collectives", label="collectives", **about), notices)
 
 
-def _rows(plan: Plan, outcome: Outcome, under_torchrun: bool) -> Iterator[tuple[str, Row]]:
+def _rows(plan: Plan, outcome: Outcome) -> Iterator[tuple[str, Row]]:
     impl, tasks, breakdown = outcome.impl, plan.tasks(), outcome.breakdown
     checked, skipped, timed = (
         _by_task(outcome, Checked),
@@ -119,7 +119,7 @@ def _rows(plan: Plan, outcome: Outcome, under_torchrun: bool) -> Iterator[tuple[
         elif breakdown:
             result = {"status": "skipped", "reason": f"not run after the {breakdown.diagnosis}"}
         if result.get("status") == "failed":
-            result["command"] = plan.command(impl, task, under_torchrun)
+            result["command"] = plan.command(impl, task)
             message = f"{result['diagnosis']}: {result['reason']}. Reproduce: {result['command']}"
             yield "failures", {"kind": "collective", "case": name, "message": message}
         if isinstance(task, Check):

@@ -4,6 +4,7 @@ import re
 import signal
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from itertools import takewhile
 from linecache import getline
 from pathlib import Path
 from typing import TypeVar
@@ -24,7 +25,7 @@ from gemmgate.model.sweep import format_ranks
 
 E = TypeVar("E")
 
-_WAITS = re.compile(r"barrier|wait|sync|recv|spin|poll|fence|flag|yield|\bdist(ributed)?\.", re.I)
+_WAITS = re.compile(r"barrier|wait|sync|recv|spin|poll|fence|flag|yield|\bdist\.(?!get_)", re.I)
 
 
 @dataclass
@@ -118,7 +119,9 @@ def _place(log: RankLog) -> str:
 
 def _waits(log: RankLog) -> int:
     """2 inside torch.distributed, 1 in what reads like a wait for a peer, else 0."""
-    if log.frames and "distributed" in Path(log.frames[0].file).parts:
+    inside = list(takewhile(lambda frame: origin_of(frame.file) != "implementation", log.frames))
+    calls = [frame.function for frame in inside if "distributed" in Path(frame.file).parts]
+    if calls and not calls[-1].startswith("get_"):
         return 2
     lines = [f"{f.function} {getline(f.file, f.line)}" for f in _own_frames(log)[:1]]
     return int(any(_WAITS.search(line) for line in lines))

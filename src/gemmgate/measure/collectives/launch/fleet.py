@@ -24,8 +24,6 @@ _STACK_WAIT_S = 0.3
 class Fleet(Protocol):
     """All the ranks, wherever they run."""
 
-    under_torchrun: bool
-
     def start(self, plan: Plan, impl: str) -> None: ...
 
     def updates(self) -> list[Update]: ...
@@ -38,8 +36,6 @@ class Fleet(Protocol):
 
 
 class LocalFleet:
-    under_torchrun = False
-
     def __init__(self, nursery: "subprocess.Popen[bytes]") -> None:
         self._nursery = nursery
         self._boards: list[Board] = []

@@ -67,8 +67,6 @@ def _start(local: LocalFleet, order: _Order, rank: int, number: int) -> None:
 class LeadingFleet:
     """Rank 0's view: its own child, and what the other supervisors relay."""
 
-    under_torchrun = True
-
     def __init__(self, local: LocalFleet, store: Any, world: int) -> None:
         self._local, self._store, self._world = local, store, world
         self._orders = 0

@@ -176,6 +176,6 @@ def _shows_data_to_the_host(func: Any, given: list[Tensor]) -> bool:
     """Whether the result, or its shape, depends on the data. A GPU cannot capture that either."""
     if func is torch.ops.aten.index.Tensor:
         return any(index.dtype == torch.bool for index in given[1:])
-    by_name = func.overloadpacket.__name__ in ("item", "is_nonzero")
+    by_name = func.overloadpacket.__name__ in ("item", "is_nonzero", "recv_any_source_")
     tags = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
     return by_name or any(tag in func.tags for tag in tags)

@@ -12,7 +12,7 @@ from gemmgate.model.dtypes import ITEM_BYTES
 _CPU_SIZES = tuple(1 << bits for bits in range(12, 21, 2))
 _GPU_SIZES = tuple(1 << bits for bits in range(10, 27, 2))
 #: Sizes take turns, so that a slow spell of the machine spreads over all of them.
-_ROUNDS = 8
+_ROUNDS, _TRIAL_CALLS = 8, 3
 #: A turn has as many calls as fit this time, within these limits.
 _TURN_NS, _LEAST_CALLS, _MOST_CALLS = 10_000_000, 1, 20
 
@@ -45,10 +45,12 @@ def time_calls(calls: Mapping[int, Call], group: Group, mark: Mark) -> dict[int,
         mark(next(steps), Phase.WAITING)
         return [sample.dur_ns for sample in samples]
 
-    fitting = {size: _TURN_NS // max(turn(call, 1)[0], 1) for size, call in calls.items()}
-    counts = {
-        size: min(max(group.least(n), _LEAST_CALLS), _MOST_CALLS) for size, n in fitting.items()
-    }
+    def fitting(call: Call) -> int:
+        # The quickest of a few, since one call may have met a busy machine.
+        quickest = group.least(min(turn(call, _TRIAL_CALLS)))
+        return min(max(_TURN_NS // max(quickest, 1), _LEAST_CALLS), _MOST_CALLS)
+
+    counts = {size: fitting(call) for size, call in calls.items()}
     for _ in range(_ROUNDS):
         for size, call in calls.items():
             # A quick call would mostly measure how far apart the ranks left the fence.
