@@ -12,6 +12,7 @@ from gemmgate.model.chips import AMD_DEVICE_IDS
 from gemmgate.model.counters import LAUNCH_FIGURES, Machine
 from gemmgate.model.devices import DEVICES, find_device
 from gemmgate.model.run import Notice
+from gemmgate.model.schema import KEYS
 from gemmgate.readers.tabular import TableFile, fold, number
 
 #: A table of dispatches has these columns, and a Float64 column for each counter.
@@ -39,6 +40,7 @@ _SPELLINGS = {
     "lds_bytes": ("lds_per_workgroup", "lds", "lds_block_size"),
     "scratch_bytes": ("scratch_per_workitem", "scr", "scratch_size"),
 }
+_OUR_NAMES = {*KEYS, *_SPELLINGS, *DISPATCH, "step", "gpu", "arch", "line", "process", ""}
 _SYMBOL_SUFFIX = re.compile(r"\s*(\[clone \.kd\]|\(\.kd\)|\.kd)$")
 _HARDWARE = re.compile(r"(SQ|SQC|TA|TD|TCP|TCC|TCA|SPI|CPC|CPF|GRBM|GL1C|GL2C)_\w+", re.I)
 
@@ -74,22 +76,8 @@ def counter_name(name: str) -> str:
     """A hardware counter in its own letter case. A name that we use ourselves is set apart."""
     if is_hardware_counter(name):
         return re.sub(r"_(SUM|AVR|MIN|MAX)$", lambda found: found[0].lower(), fold(name).upper())
-    taken = name in (
-        "",
-        "line",
-        "process",
-        "end_ns",
-        *DISPATCH,
-        *LAUNCH_FIGURES,
-        "config",
-        "repeat",
-        "rank",
-        "window",
-        "step",
-        "gpu",
-    )
     # Polars reads ^...$ and * as patterns.
-    return f"counter {name}" if taken or name.startswith(("^", "*", "#")) else name
+    return f"counter {name}" if name in _OUR_NAMES or name.startswith(("^", "*", "#")) else name
 
 
 def counters_of(dispatches: pl.DataFrame) -> list[str]:
