@@ -18,7 +18,7 @@ from gemmgate.readers.source import read_chunks
 from gemmgate.readers.text import MAX_TEXT_BYTES, decode
 
 SEPARATORS = (",", ";", "\t", "|")
-BLOCK_BYTES = 24 << 20
+BLOCK_BYTES = 12 << 20
 _MAX_ROW_BYTES = 64 << 20
 _MAX_LINES_ABOVE_HEADER = 50_000
 _HEADER_WITHIN_BYTES = 4 << 20
