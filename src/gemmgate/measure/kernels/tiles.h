@@ -173,13 +173,12 @@ INLINE void add_rows(float *sums, const float *a, Matrix b, i64 n, i64 k, int ty
     memset(sums, 0, round_up(n, LANES) * sizeof *sums);
     for (i64 p = 0; p < k; p += 4) {
         const char *line = at(b, 0, p, 0).data;
+        const float factors[] = {a[p], a[p + 1], a[p + 2], a[p + 3]};
         i64 j = 0;
         for (; p + 4 <= k && j + LANES <= n; j += LANES) {
             vec sum = load(sums + j, FLOAT32);
-            UNROLLED for (int r = 0; r < 4; r++) {
-                __builtin_prefetch(line + ((r + 4) * b.row + j) * size, 0, 2);
-                sum += a[p + r] * load(line + (r * b.row + j) * size, type);
-            }
+            UNROLLED for (int r = 0; r < 4; r++)
+                sum += factors[r] * load(line + (r * b.row + j) * size, type);
             store(sums + j, sum, FLOAT32);
         }
         for (; j < n; j += LANES) {
@@ -200,10 +199,8 @@ INLINE void dot_columns(float *sums, const float *a, Matrix b, i64 n, i64 k, int
             vec dots[4] = {0};
             UNROLLED for (int r = 0; r < 4; r++) line[r] = at(b, 0, 0, min(j + v + r, n - 1)).data;
             for (i64 p = 0; p < whole; p += LANES)
-                UNROLLED for (int r = 0; r < 4; r++) {
-                    __builtin_prefetch(line[r] + (4 * b.column + p) * size, 0, 2);
+                UNROLLED for (int r = 0; r < 4; r++)
                     dots[r] += load(a + p, FLOAT32) * load(line[r] + p * size, type);
-                }
             UNROLLED for (int r = 0; r < 4; r++) square[v + r] = dots[r];
             for (int r = 0; whole < k && r < 4; r++)
                 square[v + r] += load(a + whole, FLOAT32) *
