@@ -66,6 +66,7 @@ def test_a_flag_outranks_the_config_which_outranks_the_default(cli, traces):
         ("analyze before -o before", "is an input"),
         ("analyze before --json before/t.json", "is an input"),
         ("compare before/t.json after --html before/t.json", "is an input"),
+        ("analyze before -o run --json run/run.json", "is part of a saved run"),
         ("analyze before --json after", "is a folder"),
         ("analyze before --json - --markdown -", "the same path"),
         ("analyze before --html after/t.json/x.html", "cannot write"),

@@ -161,3 +161,35 @@ def test_the_assertion_fails_with_the_differences(tmp_path):
         AssertionError, match=r"time_us is 110\.0, expected 101\.5, in the row config='b'"
     ):
         assert_tables_match(tmp_path / "expected", tmp_path / "actual", update=False)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("total,5\n\nk,a,b,c\nx,1,2,3\ny,1,2,3", "total,9\n\nk,a,b,c\nx,1,2,3\ny,1,2,3"),
+        ("k,v\na,1\nb,1", "k,v\na,1,7\nb,1"),
+        ("k,v,v\na,1,2", "k,v,v\na,1,3"),
+        ("name\nfoo, bar\nx", "name\nfoo, baz\nx"),
+        ("k,v\n", ""),
+        ("k,time\na,1712195495505582", "k,time\na,1712195496505582"),
+    ],
+)
+def test_no_part_of_a_file_goes_unchecked(cli, before, after):
+    Path("a.csv").write_text(before)
+    Path("b.csv").write_text(after)
+    assert (cli("check", "a.csv", "a.csv").code, cli("check", "a.csv", "b.csv").code) == (0, 1)
+
+
+def test_formulas_that_were_never_computed_are_compared_as_text(cli):
+    for name, formula in (("a.xlsx", "=1+1"), ("b.xlsx", "=5*9")):
+        book = openpyxl.Workbook()
+        book.active.append(["k", "v"])
+        book.active.append(["x", formula])
+        book.save(name)
+    assert cli("check", "a.xlsx", "b.xlsx").code == 1
+
+
+def test_update_refuses_a_folder_inside_the_other(cli):
+    write("out", "csv", ROWS)
+    assert cli("check", ".", "out", "--update").code == 2
+    assert Path("out/table.csv").exists()

@@ -54,10 +54,10 @@ def test_repeats_belong_to_one_config(tmp_path):
     assert places(tmp_path) == [("lr=0.1", repeat, 0, 0) for repeat in range(3)]
 
 
-def test_folders_of_hosts_and_folders_that_all_files_share_are_no_configs(tmp_path):
+def test_folders_of_hosts_are_one_config(tmp_path):
     for rank in range(4):
         write(tmp_path / "profiling" / f"node{rank // 2}" / f"{rank}.json", rank, 4)
-    assert places(tmp_path) == [("default", 0, rank, 0) for rank in range(4)]
+    assert places(tmp_path) == [("profiling", 0, rank, 0) for rank in range(4)]
 
 
 def test_saved_runs_can_be_the_repeats(tmp_path):

@@ -74,3 +74,15 @@ def test_runs_that_share_no_case_cannot_be_compared(tmp_path):
 def test_a_gate_on_a_kind_that_is_not_there_does_not_pass(tmp_path):
     path = model().write(tmp_path / "a.json")
     assert reasons(path, path, only="collective", allow_mismatch=True) == ["no_shared_case"]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [("run1", "run2", []), ("rocm6.2", "new", []), ("lr=1", "lr=2", ["configs", "configs"])],
+)
+def test_one_run_a_side_is_compared_unless_its_folders_name_other_settings(
+    tmp_path, before, after, expected
+):
+    job(tmp_path / "a" / before, [0])
+    job(tmp_path / "b" / after, [0])
+    assert reasons(tmp_path / "a", tmp_path / "b") == expected

@@ -233,3 +233,31 @@ def test_a_failure_outranks_a_mismatch_among_candidates(tmp_path):
     assert document["verdict"] == "fail"
     assert [c["verdict"] for c in document["candidates"]] == ["pass", "incomparable", "fail"]
     assert document["findings"][0]["run"] == str(slower)
+
+
+@pytest.mark.parametrize(
+    "factors", [(10, 1.5, 1.5, 1.5, 1.5), (1, 10, 1, 10, 1), (1.3, 1.3, 1.3, 2, 4)]
+)
+def test_an_erratic_slowdown_does_not_hide_in_its_own_spread(compare, factors):
+    def uneven(by_step):
+        return lambda trace, step, layer: trace.mm(4096, 5, 4096, 200.5 * by_step[step])
+
+    base, new = (model(steps=5, extra=uneven(f), seed=f[0]) for f in ((1,) * 5, factors))
+    assert with_status(compare(new, base), "regressed") == [5]
+
+
+def test_repeats_that_are_all_slower_fail_however_much_they_differ(tmp_path):
+    for side, factors in (("a", (1, 1, 1)), ("b", (1.3, 1.6, 2.5))):
+        for repeat, factor in enumerate(factors):
+            model(seed=repeat, slow={2: factor}).write(
+                tmp_path / side / f"repeat{repeat}" / "t.json"
+            )
+    assert with_status(gemmgate.compare(tmp_path / "a", tmp_path / "b"), "regressed") == [2]
+
+
+def test_a_renamed_kernel_is_not_taken_for_extra_calls(compare):
+    def graph(name, us):
+        return lambda trace, step, layer: trace.kernel(name, us)
+
+    comparison = compare(model(extra=graph("nvjet_b", 900)), model(extra=graph("nvjet_a", 500)))
+    assert {f.cause for f in comparison.findings if f.fails} == {"kernel_changed", None}

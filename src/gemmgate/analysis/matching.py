@@ -18,11 +18,17 @@ _SAME_CLOCK_NS = 100_000
 _MIN_CALLS_FOR_OFFSET = 3
 
 
-def match_collectives(run: Run) -> Run:
-    """`run`, one window of one job, with its `collective_calls` and their cases."""
+def match_collectives(run: Run, ranks: int) -> Run:
+    """`run`, one window of a job of `ranks` traces, with its `collective_calls` and their cases."""
     comms, sources = run.sample("comms"), run.sample("sources")
     if comms.is_empty():
         return run
+    if ranks > 1 and sources["world_size"].null_count() == sources.height:
+        # No file states the job's size. The guess that all ranks are here is checked by `_whole`.
+        unsized = (pl.col("group") == "?all") & ~pl.col("op").is_in(POINT_TO_POINT)
+        comms = comms.with_columns(
+            group_size=pl.when(unsized).then(pl.lit(ranks, pl.Int32)).otherwise("group_size")
+        )
     clocks = sources.select("rank", "host", pl.col("base_ns").fill_null(0)).unique("rank")
     parts = comms.select("rank", "group", "seq", "op", "bytes", "group_size", "dur_ns", START)
     parts = parts.join(clocks.drop("host"), on="rank", how="left", maintain_order="left")
@@ -42,7 +48,7 @@ def match_collectives(run: Run) -> Run:
     )
     comms = comms.with_columns(parts["wait_ns"], parts["last"])
     calls, cases = _collective_calls(
-        comms.with_columns(parts["call"], parts["whole"], parts["start_ns"]), sources.height
+        comms.with_columns(parts["call"], parts["whole"], parts["start_ns"]), ranks
     )
     samples = {
         **run.samples,

@@ -21,8 +21,8 @@ def command(
     ] = None,
 ) -> int:
     """Summarise traces, counters, logs or a saved run."""
-    outputs.check([path], output)
-    Outputs(json_file=untuned).check([path])
+    outputs.check([path, reading.capture, reading.config], output)
+    Outputs(json_file=untuned).check([path, reading.capture, reading.config])
     run = reading.read(path, reading.settings())
     if untuned:
         from gemmgate.cli.tune import write_untuned

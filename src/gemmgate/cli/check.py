@@ -67,6 +67,6 @@ def command(
         deliver(junit, render_junit(cases).decode())
     text = outcome.describe()
     if update:
-        text += f"Updated {accept(expected, actual, outcome)} files in {expected}\n"
+        text += accept(expected, actual, outcome) + "\n"
     say(text, error=STDOUT in outputs.files)
     return Exit.OK if outcome.passed or update else Exit.FAILED

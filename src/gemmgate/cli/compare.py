@@ -22,7 +22,7 @@ def command(
     ] = None,
 ) -> int:
     """Judge runs against a baseline; exit 1 on a regression."""
-    outputs.check([base, *new])
+    outputs.check([base, *new, reading.capture, reading.config])
     settings = gating.apply(reading.settings())
     settings = replace(settings, gate_metrics=(*settings.gate_metrics, *split_commas(gate_metric)))
     baseline, *candidates = (reading.read(path, settings) for path in (base, *new))

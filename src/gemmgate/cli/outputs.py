@@ -39,7 +39,7 @@ class Outputs:
     def files(self) -> list[Path]:
         return [p for p in (self.json_file, self.html, self.markdown, self.junit, self.xlsx) if p]
 
-    def check(self, inputs: Iterable[Path] = (), save: Path | None = None) -> None:
+    def check(self, inputs: Iterable[Path | None] = (), save: Path | None = None) -> None:
         """Before any work is done, refuse outputs that would fail or destroy an input."""
         from gemmgate.model.storage import check_target, is_run
 
@@ -48,7 +48,7 @@ class Outputs:
             raise GemmgateError("-o, --xlsx and --csv need a path, not -")
         if len({path.resolve() for path in targets}) < len(targets):
             raise GemmgateError("two outputs have the same path. Give each its own")
-        for source in (path.resolve() for path in inputs):
+        for source in (path.resolve() for path in inputs if path):
             for path in targets:
                 real = path.resolve()
                 is_input = real == source and (path != self.csv or is_run(source))
@@ -57,6 +57,12 @@ class Outputs:
                         path, "is an input, and inputs are never written. Choose another path"
                     )
         for path in self.files:
+            of_run = path.name == "run.json" or path.suffix == ".parquet"
+            home = path.resolve().parent
+            if of_run and (is_run(home) or (save and home == save.resolve())):
+                raise file_error(path, "is part of a saved run. Choose another path")
+            if path.suffix == ".toml" and path.exists():
+                raise file_error(path, "is a config file. Choose another path")
             if path.is_dir():
                 raise file_error(path, "is a folder. Give the name of a file")
         if self.csv and self.csv.is_file():
@@ -120,12 +126,10 @@ class Outputs:
 
 def _is_data(path: Path) -> bool:
     """Inside an input folder, an earlier report may be replaced, but nothing that would be read."""
-    from gemmgate.model.storage import is_run
     from gemmgate.readers.registry import FORMATS
     from gemmgate.readers.source import File
 
-    in_run = is_run(path.parent) and (path.name == "run.json" or path.suffix == ".parquet")
-    return in_run or any(kind.reader.claim([File(path)]) for kind in FORMATS)
+    return any(kind.reader.claim([File(path)]) for kind in FORMATS)
 
 
 def write_json(path: Path, document: dict[str, Any]) -> None:

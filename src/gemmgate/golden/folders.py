@@ -80,6 +80,9 @@ def _files(root: Path, name: str) -> dict[str, Path]:
 def _both(expected: Path, actual: Path, updating: bool) -> tuple[dict[str, Path], dict[str, Path]]:
     if expected.exists() and actual.exists() and expected.is_file() != actual.is_file():
         raise GemmgateError(f"{expected} and {actual} must be two folders or two files")
+    one, other = expected.resolve(), actual.resolve()
+    if one != other and (one.is_relative_to(other) or other.is_relative_to(one)):
+        raise GemmgateError(f"one of {expected} and {actual} is inside the other. Keep them apart")
     sides = _files(expected, actual.name), _files(actual, actual.name)
     for root in (actual,) if updating else (expected, actual):
         if not root.exists():
@@ -146,16 +149,17 @@ def _compare_file(
                 warnings.append(Notice("extra_columns", message))
 
 
-def accept(expected: Path, actual: Path, outcome: Outcome) -> int:
-    """Make the expected files that differ equal to the actual ones. Returns how many changed."""
+def accept(expected: Path, actual: Path, outcome: Outcome) -> str:
+    """Make the expected files that differ equal to the actual ones. Says what was done."""
     wanted, got = _both(expected, actual, updating=True)
     widened = {
         name for name in got for notice in outcome.warnings if notice.message.startswith(name)
     }
     changed = {difference.file for difference in outcome.differences} | widened
-    for name in sorted(changed):
-        if name in got:
-            write_atomic(expected if actual.is_file() else expected / name, got[name].read_bytes())
-        else:
-            wanted[name].unlink()
-    return len(changed)
+    for name in sorted(changed & got.keys()):
+        write_atomic(expected if actual.is_file() else expected / name, got[name].read_bytes())
+    deleted = sorted(changed - got.keys())
+    for name in deleted:
+        wanted[name].unlink()
+    done = f"Updated {counted(len(changed) - len(deleted), 'file')} in {expected}"
+    return done + (f", and deleted {', '.join(map(printable, deleted))}" if deleted else "")

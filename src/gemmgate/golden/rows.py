@@ -8,7 +8,7 @@ from decimal import Decimal
 from itertools import zip_longest
 
 from gemmgate.golden.rules import Rules
-from gemmgate.golden.tables import Table, Value
+from gemmgate.golden.tables import BEYOND, Table, Value
 from gemmgate.readers.tabular import fold
 
 Row = dict[str, Value]
@@ -85,7 +85,11 @@ def _infer_key(columns: Sequence[str], *sides: Sequence[Row]) -> list[str]:
         for name in columns
         if re.fullmatch(pattern, fold(name))
     ]
-    text = [name for name in columns if any(isinstance(row[name], str) for row in sides[0])]
+    text = [
+        name
+        for name in columns
+        if name != BEYOND and any(isinstance(row[name], str) for row in sides[0])
+    ]
     whole = [
         name
         for name in columns[:1]
@@ -147,7 +151,7 @@ def _unequal(expected: Row, actual: Row, rules: Rules) -> Iterator[str]:
         if type(a) is type(b) and _identity(a) == _identity(b):
             continue
         if isinstance(a, Decimal) and isinstance(b, Decimal) and a.is_finite() and b.is_finite():
-            rtol, atol = (Decimal(repr(value)) for value in rules.tolerance(name))
+            rtol, atol = (Decimal(repr(value)) for value in rules.tolerance(name, float(abs(a))))
             if abs(a - b) <= atol + rtol * abs(a):
                 continue
         yield name

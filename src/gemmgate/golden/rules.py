@@ -1,5 +1,6 @@
 """How tables are compared: from flags, and from `check.toml` in the expected folder."""
 
+import math
 import re
 import tomllib
 from collections.abc import Mapping
@@ -18,12 +19,18 @@ RULES_FILE = "check.toml"
 DEFAULT_TOLERANCE = 1e-6
 # A millionth of an epoch time is many seconds, so these get no relative tolerance unless asked.
 _MOMENT = re.compile(r"timestamp|epoch_|(^|[_.])(ts|start|end|begin)(_?(ns|us|ms|s|time))?$")
+_TIME = re.compile(r"time|start|end|begin|date|clock|^t\d?$")  # if its values are as large as one
 
 
 @dataclass(frozen=True)
 class Tolerance:
     rtol: float | None = None
     atol: float | None = None
+
+    def __post_init__(self) -> None:
+        for value in (self.rtol, self.atol):
+            if value is not None and not 0 <= value < math.inf:
+                raise GemmgateError(f"a tolerance is {value}. Give a finite number, 0 or more")
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,9 @@ class Rules:
     key: tuple[str, ...] = ()
     require: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        Tolerance(self.rtol, self.atol)
 
     def over(self, other: "Rules") -> "Rules":
         """These rules where they say something, and `other` elsewhere."""
@@ -51,9 +61,10 @@ class Rules:
     def ignores(self, column: str) -> bool:
         return any(_matches(column, pattern) for pattern in self.ignore)
 
-    def tolerance(self, column: str) -> tuple[float, float]:
+    def tolerance(self, column: str, size: float) -> tuple[float, float]:
         own = next((t for name, t in self.columns.items() if _matches(column, name)), Tolerance())
-        general = 0.0 if _MOMENT.search(fold(column)) else self.rtol
+        moment = _MOMENT.search(fold(column)) or (size >= 1e9 and _TIME.search(fold(column)))
+        general = 0.0 if moment else self.rtol
         rtol, atol = (
             next(value for value in (*choices, DEFAULT_TOLERANCE) if value is not None)
             for choices in ((own.rtol, general), (own.atol, self.atol))

@@ -1,5 +1,7 @@
 """Reads CSV, JSON, Parquet and XLSX files as plain tables of exact values."""
 
+import csv
+import io
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,6 +19,9 @@ from gemmgate.readers.text import read_text
 SUFFIXES = (".csv", ".tsv", ".json", ".parquet", ".xlsx")
 #: Numbers are decimals, so that a nanosecond timestamp keeps every digit.
 Value = Decimal | str | bool | None
+
+#: Holds whatever a row has to the right of its header.
+BEYOND = "(beyond the header)"
 
 _NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d{1,4})?|nan|inf(inity)?)", re.I)
 _LINES_TO_FIND_HEADER = 30
@@ -91,18 +96,21 @@ def _parquet(path: Path) -> dict[str, Table]:
 def _workbook(path: Path) -> dict[str, Table]:
     import openpyxl
 
-    tables = {}
-    with path.open("rb") as file:
-        for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
+    data = path.read_bytes()
+    tables: dict[str, Table] = {}
+    books = (openpyxl.load_workbook(io.BytesIO(data), True, data_only=d) for d in (True, False))
+    for values, formulas in zip(*(book.worksheets for book in books), strict=True):
+        for sheet in (values, formulas):
             sheet.reset_dimensions()  # some writers state a wrong size
-            lines = [row for row in sheet.iter_rows(values_only=True) if _filled(row)]
-            enough = _header_width(_filled(row) for row in lines[:_LINES_TO_FIND_HEADER])
-            top = next((i for i, row in enumerate(lines) if _filled(row) >= enough), 0)
-            width = max(map(len, lines), default=0)
-            header, *rows = [(*row, *[None] * (width - len(row))) for row in lines[top:]] or [()]
-            names = _distinct([str(cell if cell is not None else "").strip() for cell in header])
-            records = [dict(zip(names, map(_value, row), strict=True)) for row in rows]
-            tables[sheet.title] = Table(names, records)
+        # A formula that no spreadsheet has computed yet reads as empty or 0.
+        lines = [
+            [
+                _value(value or getattr(formula, "text", formula))
+                for value, formula in zip(*pair, strict=True)
+            ]
+            for pair in zip(values.values, formulas.values, strict=True)
+        ]
+        tables |= {f"{values.title}{part}": table for part, table in _from_grid(lines).items()}
     return tables
 
 
@@ -110,49 +118,54 @@ def _filled(cells: Iterable[Any]) -> int:
     return sum(cell not in (None, "") for cell in cells)
 
 
-def _header_width(widths: Iterable[int]) -> int:
-    """A title is narrower than the table. A header may leave the index column unnamed."""
-    widest = max(widths, default=1)
-    return max(widest - 1, min(widest, 2))
-
-
-def _distinct(names: Sequence[str]) -> list[str]:
-    return [n if n and n not in names[:i] else f"{n}#{i + 1}" for i, n in enumerate(names)]
+def _from_grid(grid: Sequence[Sequence[Value]]) -> dict[str, Table]:
+    """A table under its header. Titles above it are skipped, but figures there are compared."""
+    lines = [line for line in grid if _filled(line)]
+    widths = sorted(map(_filled, lines[:_LINES_TO_FIND_HEADER])) or [0]
+    usual = widths[len(widths) // 2]
+    # A title is narrower than the table. A header may leave the index column unnamed.
+    top = next(
+        (i for i, line in enumerate(lines) if _filled(line) >= max(usual - 1, min(usual, 2))), 0
+    )
+    header = ["" if cell is None else str(cell).strip() for cell in (lines[top] if lines else ())]
+    while header and not header[-1]:
+        header.pop()
+    names = [n if n and n not in header[:i] else f"{n}#{i + 1}" for i, n in enumerate(header)]
+    rows = []
+    for line in lines[top + 1 :]:
+        beyond = [str(cell) for cell in line[len(names) :] if cell not in (None, "")]
+        rows.append({**dict(zip(names, line, strict=False)), BEYOND: " | ".join(beyond) or None})
+    tables = {"": Table([*names, BEYOND], rows)}
+    if above := [line for line in lines[:top] if any(isinstance(cell, Decimal) for cell in line)]:
+        filled = ([cell for cell in line if cell is not None] for line in above)
+        tables[" (above the header)"] = _from_records({"cell": cells} for cells in filled)
+    return tables
 
 
 def _delimited(path: Path) -> dict[str, Table]:
-    text = read_text(path)
-    lines = [line for line in text.split("\n") if line.strip(" \t,;|")][:_LINES_TO_FIND_HEADER]
-    if not lines:
-        return {"": Table([], [])}
-    widths = {
-        s: [_filled(tabular.split_line(line, s)) for line in lines] for s in tabular.SEPARATORS
-    }
-    # The right separator splits the header as well as the rows, which a decimal comma does not.
-    separator = max(widths, key=lambda s: (sum(w > 1 for w in widths[s]), max(widths[s])))
-    usual = sorted(widths[separator])[len(lines) // 2]
-    enough = _header_width([usual])
-    frame, layout = tabular.scan_table(path, lambda cells: _filled(cells) >= enough, "a table")
-    cells = tabular.collect(frame, path)
-    mark = tabular.decimal_mark((c for column in cells for c in column), layout.separator, path)
-    numbers = cells.select(
-        tabular.number(pl.col(f"^{re.escape(n)}$"), mark).alias(n) for n in cells.columns
-    )
-    rows = [
-        {
-            name: _cell(text, number, mark)
-            for name, text, number in zip(cells.columns, *pair, strict=True)
-        }
-        for pair in zip(cells.iter_rows(), numbers.iter_rows(), strict=True)
-    ]
-    return {"": Table(cells.columns, rows)}
+    text = re.sub(r"\A\"?sep=.\"?\s*\n", "", read_text(path), flags=re.I)
+    start = [line for line in text.split("\n") if line.strip(" \t,;|")][:_LINES_TO_FIND_HEADER]
+
+    def fit(separator: str) -> tuple[int, int]:
+        """The right one splits the header as well as the rows, which a decimal comma does not."""
+        widths = [_filled(tabular.split_line(line, separator)) for line in start]
+        return sum(width > 1 for width in widths), max(widths, default=0)
+
+    separator = max(tabular.SEPARATORS, key=fit)
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    lines = [[cell.strip() for cell in line] for line in reader]
+    texts = pl.Series(
+        "text", list({cell for line in lines for cell in line}), dtype=pl.String
+    ).sort()
+    mark = tabular.decimal_mark(texts, separator, path)
+    numbers = texts.to_frame().with_columns(number=tabular.number(pl.col("text"), mark))
+    values = {cell: _cell(cell, number, mark) for cell, number in numbers.iter_rows()}
+    return _from_grid([[values[cell] for cell in line] for line in lines])
 
 
-def _cell(text: str | None, number: float | None, mark: str) -> Value:
-    if text is None:
-        return None
+def _cell(text: str, number: float | None, mark: str) -> Value:
     if (mark == "." or "." not in text) and _NUMBER.fullmatch(plain := text.replace(mark, ".")):
         return Decimal(plain)
     if number is not None:
         return _value(number)
-    return {"true": True, "false": False}.get(text.lower(), text)
+    return {"true": True, "false": False, "": None}.get(text.lower(), text)

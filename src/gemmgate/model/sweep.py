@@ -13,7 +13,7 @@ _RANK_FOLDER = re.compile(r"(?:rank|worker|gpu)[-_=]?(\d{1,9})", re.I)
 _RANK_IN_NAME = re.compile(r"(?<![a-z])rank[-_=]?(\d{1,9})(?!\d)", re.I)
 _OTHER_RANK_IN_NAME = re.compile(r"(?<![a-z])(?:worker|gpu|TP|kineto|trace)[-_]?(\d{1,4})(?!\d)")
 # Folders that only say where the files are kept.
-_PLUMBING = re.compile(r"torch_profiler|rocprof_traces|traces?|(pass|pmc)_?\d+", re.I)
+_PLUMBING = re.compile(r"torch_profiler|rocprof_traces|traces?|(pass|pmc|iteration)_?\d+", re.I)
 _NUMBER = r"\d+(?:\.\d+)?"
 _ALIASES = {"thread": "threads", "channel": "channels"}
 
@@ -63,6 +63,11 @@ def config_axes(config: str) -> dict[str, str]:
         axes |= named
         plain += [] if named else [folder]
     return axes | ({"variant": "/".join(plain)} if plain and config != "default" else {})
+
+
+def names_setting(config: str) -> bool:
+    """`lr=0.1` and `256thread` surely do. `run1` and `rocm6.4` may only label the recording."""
+    return any("=" in f or (f[-1:].isalpha() and bool(folder_axes(f))) for f in config.split("/"))
 
 
 def natural_key(text: str) -> list[tuple[int, str]]:

@@ -13,7 +13,7 @@ from gemmgate.analysis.merge import merge, stamp
 from gemmgate.model.errors import GemmgateError, file_error
 from gemmgate.model.run import Notice, Run
 from gemmgate.model.schema import DEFAULT_CONFIG, from_rows
-from gemmgate.model.sweep import Place, folder_axes
+from gemmgate.model.sweep import Place, folder_axes, format_ranks
 from gemmgate.model.trace import CPU_TIMER, GPU_TIMER
 from gemmgate.pipeline.discovery import Input
 
@@ -134,7 +134,8 @@ def _config_names(pieces: Sequence[Piece]) -> dict[tuple[str, ...], str]:
     common = set.intersection(*(set(folders) for folders in trimmed.values()))
     noise = {folder for folder in common if not folder_axes(folder)}
     return {
-        folders: "/".join(f for f in kept if f not in noise) or DEFAULT_CONFIG
+        # A sweep that has shrunk to one config must keep that config's name.
+        folders: "/".join([f for f in kept if f not in noise] or kept[-1:]) or DEFAULT_CONFIG
         for folders, kept in trimmed.items()
     }
 
@@ -159,7 +160,31 @@ def _number_windows(pieces: list[Piece], notices: list[Notice]) -> list[Piece]:
         for window, piece in enumerate(files):
             piece.window = window
         kept += files
+        by_rank[rank] = files
+    if all(piece.raw_trace for piece in kept):
+        _place_lone_windows(by_rank, notices)
     return kept
+
+
+def _place_lone_windows(by_rank: dict[int, list[Piece]], notices: list[Notice]) -> None:
+    """A rank that lacks a window numbers the rest as its peers do, by step or else by time."""
+    fullest = max(by_rank.values(), key=len)
+    short = {rank: files for rank, files in by_rank.items() if len(files) < len(fullest)}
+
+    def moment(piece: Piece) -> tuple[int, int]:
+        return piece.run.samples["step_times"].select(pl.col("step").min()).item() or 0, _span(
+            piece
+        )[0]
+
+    for files in short.values():
+        free = {window: moment(piece) for window, piece in enumerate(fullest)}
+        for piece in files:
+            step, time = moment(piece)
+            piece.window = min(free, key=lambda w: (abs(free[w][0] - step), abs(free[w][1] - time)))
+            del free[piece.window]
+    if short:
+        message = f"rank {format_ranks(short)} has fewer files than the {len(fullest)} of its peers"
+        notices.append(Notice("missing_windows", message))
 
 
 def _distinct_windows(files: list[Piece], notices: list[Notice]) -> list[Piece]:
@@ -183,7 +208,7 @@ def _distinct_windows(files: list[Piece], notices: list[Notice]) -> list[Piece]:
 def _join_job(pieces: list[Piece], config: str, first_repeat: int) -> Run:
     """One config and repeat. `pieces` is emptied on the way, to free each rank's own tables."""
     windows: dict[int, list[Run]] = defaultdict(list)
-    finished = []
+    finished, ranks = [], len({piece.rank for piece in pieces})
     while pieces:
         piece = pieces.pop(0)
         if piece.raw_trace:
@@ -194,7 +219,7 @@ def _join_job(pieces: list[Piece], config: str, first_repeat: int) -> Run:
     for window in sorted(windows):
         job = merge(windows.pop(window))
         empty = {"collective_calls": job.sample("collective_calls")}
-        finished.append(match_collectives(replace(job, samples={**job.samples, **empty})))
+        finished.append(match_collectives(replace(job, samples={**job.samples, **empty}), ranks))
     return merge(finished)
 
 
@@ -206,6 +231,8 @@ def _nest(piece: Piece, config: str, first_repeat: int) -> Run:
         "config": None if config == DEFAULT_CONFIG else nested,
         "repeat": pl.col("repeat") + first_repeat if first_repeat else None,
         "window": pl.col("window") + piece.window if piece.window else None,
-        "rank": pl.col("rank") + piece.rank if piece.rank else None,
+        "rank": piece.rank
+        if piece.rank and piece.run.samples["sources"]["rank"].max() == 0
+        else None,
     }
     return stamp(piece.run, **{key: value for key, value in keys.items() if value is not None})

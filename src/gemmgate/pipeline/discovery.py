@@ -16,7 +16,7 @@ _LOOKED_FOR = "It looked for: " + "; ".join(f.description for f in FORMATS) + ";
 _NEVER_INPUT = re.compile(
     r"\.(html?|png|svg|jpg|pdf|xlsx|parquet|md|py|pyc|sh|toml|ya?ml|xml|pt|bin|safetensors|lock|tmp)$"
 )
-_NAMED_AS_TRACE = re.compile(r"(trace|rank|kineto).*\.json(\.gz)?$", re.I)
+NAMED_AS_TRACE = re.compile(r"(trace|rank|kineto).*\.json(\.gz)?$", re.I)
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def _walk(root: Path) -> tuple[list[Path], list[Path]]:
         paths = [folder / n for n in names if not n.startswith(".") and not _NEVER_INPUT.search(n)]
         # A dangling link stays in, so that it is reported. A pipe or socket would hang the read.
         files += [
-            p for p in paths if p.is_file() or (not p.exists() and _NAMED_AS_TRACE.search(p.name))
+            p for p in paths if p.is_file() or (not p.exists() and NAMED_AS_TRACE.search(p.name))
         ]
     return sorted(files, key=_order), sorted(runs, key=_order)
 
@@ -103,7 +103,7 @@ def _place(path: Path, base: Path) -> Place:
 def _check_not_a_lost_trace(file: File, base: Path, alone: bool) -> None:
     """A rank's file that no reader knows must stop the run: skipping it could pass a gate."""
     head = file.head.strip(b"\0 \t\r\n")
-    named_so = _NAMED_AS_TRACE.search(file.path.relative_to(base).as_posix())
+    named_so = NAMED_AS_TRACE.search(file.path.relative_to(base).as_posix())
     other_json = head.startswith((b"{", b"[")) and (
         head.endswith((b"}", b"]")) or len(file.head) == HEAD_BYTES
     )

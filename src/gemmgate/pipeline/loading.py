@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from gemmgate import __version__
-from gemmgate.model.run import Run
+from gemmgate.model.run import Notice, Run
 from gemmgate.model.settings import ReadOptions
 from gemmgate.model.storage import MANIFEST, is_run, load_run
-from gemmgate.pipeline.discovery import discover
+from gemmgate.pipeline.discovery import NAMED_AS_TRACE, discover
 from gemmgate.pipeline.reading import read_graphs
 from gemmgate.pipeline.workers import read_all
 
@@ -19,11 +19,19 @@ Progress = Callable[[int, int], None]
 def load(path: Path, options: ReadOptions, progress: Progress | None = None) -> Run:
     """The samples of a file, a folder of ranks, a sweep or a saved run."""
     folder = path.parent if path.name == MANIFEST else path
-    run = load_run(folder) if is_run(folder) else _read(path, options, progress)
+    run = _open(folder) if is_run(folder) else _read(path, options, progress)
 
     from gemmgate.analysis.merge import apply_filters
 
     return apply_filters(replace(run, origin={**run.origin, "label": str(path)}), options.filters)
+
+
+def _open(folder: Path) -> Run:
+    run = load_run(folder)
+    if traces := [path for path in folder.glob("*.json*") if NAMED_AS_TRACE.search(path.name)]:
+        message = f"{traces[0]} was not read, because {folder} is a saved run"
+        return replace(run, notices=(*run.notices, Notice("set_aside", message)))
+    return run
 
 
 def _read(path: Path, options: ReadOptions, progress: Progress | None) -> Run:

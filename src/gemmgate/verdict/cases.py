@@ -12,7 +12,7 @@ from gemmgate.model.settings import Settings
 from gemmgate.verdict import causes
 from gemmgate.verdict.claims import Claim
 from gemmgate.verdict.estimates import Estimate, Estimates
-from gemmgate.verdict.noise import Change, RunNoise, measure_change, run_noise
+from gemmgate.verdict.noise import Change, RunNoise, measure_change, run_noise, with_steady_part
 from gemmgate.verdict.pairing import Pair
 from gemmgate.verdict.sides import Side, per_step
 
@@ -67,12 +67,17 @@ class Match:
     @cached_property
     def moved_ns(self) -> tuple[float, float]:
         """The time in calls that were added, and in calls that went away."""
+        pooled = {case["case"] for p in self.estimates.pairs if p.pooled for case in p.base + p.new}
         added = removed = 0.0
         for _, pair, base, new in self.rows():
-            if not pair.pooled:
+            if pair.both or pair.name not in pooled:
                 added += new.total_ns * max(1 - base.count / new.count, 0) if new.count else 0
                 removed += base.total_ns * max(1 - new.count / base.count, 0) if base.count else 0
         return added, removed
+
+    def tails_count(self, lost_ns: float) -> bool:
+        """On a GPU, a few slow steps that move the total are a finding. A CPU has them all day."""
+        return not self.new.on_cpu and lost_ns > self.settings.tolerance * self.device_ns[0]
 
     def finding(self, kind: str, case: str, **fields: object) -> Finding:
         blank = Finding(
@@ -194,6 +199,9 @@ def _claim(
     total = measure_change(
         base.total, new.total, total_noise, min(match.resolution_ns / mean_ns, 2)
     )
+    typical = with_steady_part(typical, base.typical, new.typical, typical_noise, tolerance, False)
+    tails = pair.kind != "collective" and match.tails_count(new.total_ns - base.total_ns)
+    total = with_steady_part(total, base.total, new.total, total_noise, tolerance, tails)
     counts = math.log(new.count / base.count) if match.workload else 0.0
     by_total = match.workload and _total_tells_more(pair, typical, total, counts, tolerance)
     change = total if by_total else typical
@@ -266,7 +274,7 @@ def _cause(
         or (several and causes.slow_rank(match.estimates.by_rank.filter(pair=index), change.log))
         or causes.overlap(base, new, change.log)
         or causes.Cause(
-            detail="a few calls are much slower"
+            detail="its slowest calls account for much of this"
             if by_total and change.log > 0 and not pair.pooled
             else None
         )

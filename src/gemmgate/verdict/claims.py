@@ -40,9 +40,10 @@ class Claim:
         )
 
     def p_value(self, sign: int) -> float:
-        return min(
-            replace(self.change, log=sign * self.change.log).p_slower * self.picked_from, 1.0
+        change = (
+            self.change if sign > 0 else replace(self.change, log=-self.change.log, steady=None)
         )
+        return min(change.p_slower * self.picked_from, 1.0)
 
 
 def decide(claims: Sequence[Claim], strict: bool) -> list[Finding]:
@@ -64,6 +65,9 @@ def decide(claims: Sequence[Claim], strict: bool) -> list[Finding]:
                 detail = f"{detail}; {claim.doubt}" if detail else claim.doubt
         elif claim.beyond_tolerance(-1) and proven[-1].get(index, claim.p_value(-1) < ALPHA):
             status = "improved"
+        if finding.base is None:  # a test that found nothing, and has no figures of its own
+            findings.append(finding)
+            continue
         margin, needed = change.margin(0.025), change.margin(ALPHA / family / claim.picked_from)
         moved = status != "unchanged"
         findings.append(

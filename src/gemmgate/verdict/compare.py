@@ -11,7 +11,7 @@ import polars as pl
 from gemmgate.model.comparison import Comparison, Finding, Mismatch
 from gemmgate.model.run import Notice, Run
 from gemmgate.model.settings import Settings
-from gemmgate.model.sweep import natural_key
+from gemmgate.model.sweep import names_setting, natural_key
 from gemmgate.verdict import mismatches
 from gemmgate.verdict.cases import Match, case_claims, lone_findings, make_up_for_lost_kernels
 from gemmgate.verdict.claims import Claim, decide
@@ -112,6 +112,10 @@ def _failures(run: Run, label: str) -> list[Finding]:
 
 def _configs(job: _Job, base: Run, new: Run, label: str) -> Iterator[tuple[Side, Side]]:
     before, after = (set(run.sample("sources")["config"]) for run in (base, new))
+    # One run a side is no sweep, whatever its folder is called, unless both name a setting.
+    if len(before) == 1 == len(after) and not all(map(names_setting, (*before, *after))):
+        yield Side(base, before.pop()), Side(new, after.pop())
+        return
     for absent, name in ((before - after, "candidate"), (after - before, "baseline")):
         for config in sorted(absent, key=natural_key):
             job.mismatch(label, config, Notice("configs", f"the {name} lacks the config {config}"))
@@ -131,8 +135,8 @@ def _match(job: _Job, base: Side, new: Side, label: str) -> Match | None:
     blocked += [job.mismatch(label, new.config, r) for r in mismatches.differences(base, new)]
     if any(blocked):
         return None
-    if base.ranks != new.ranks and (shared := base.ranks & new.ranks):
-        base, new = replace(base, only_ranks=shared), replace(new, only_ranks=shared)
+    if base.ranks != new.ranks and (both := base.ranks & new.ranks):
+        base, new = replace(base, only_ranks=both), replace(new, only_ranks=both)
     only = job.settings.only
     kinds = [kind for kind in _TIMED_KINDS if kind in only]
     # Totals and ranks are judged with the help of all the cases, asked for or not.

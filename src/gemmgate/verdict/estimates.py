@@ -22,7 +22,8 @@ class Series:
     """One quantity on one side, in logs: its value in each repeat, and in each block of calls."""
 
     repeats: list[float] = field(default_factory=list)
-    blocks: dict[int, float] = field(default_factory=dict)
+    blocks: dict[int, float] = field(default_factory=dict)  # as distances from the level
+    linear: bool = False  # those distances are fractions rather than logs
 
     @property
     def level(self) -> float:
@@ -37,7 +38,7 @@ class Estimate:
     """One case on one side. Totals and counts are per rank, and per step where steps are known."""
 
     typical: Series = field(default_factory=Series)  # the trimmed mean of log time
-    total: Series = field(default_factory=Series)
+    total: Series = field(default_factory=lambda: Series(linear=True))
     count: float = 0.0
     samples: int = 0
     kernels: dict[str | None, float] = field(default_factory=dict)  # each one's share of the time

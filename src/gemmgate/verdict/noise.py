@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from statistics import median
+from dataclasses import dataclass, replace
+from statistics import fmean, median
 
 from gemmgate.analysis.statistics import robust_sd, t_critical, t_tail
-from gemmgate.verdict.estimates import Series
+from gemmgate.verdict.estimates import MIN_STEP_BLOCKS, Series
 
 #: Scatter across cases raises the floor by at most this, or real slowdowns would pass for noise.
 MAX_FLOOR_RAISE = 1.5
@@ -20,6 +20,8 @@ class Change:
     log: float
     error: float
     dof: float = math.inf
+    #: The part of a slowdown that holds however uneven the candidate is.
+    steady: "Change | None" = None
 
     @property
     def ratio(self) -> float:
@@ -27,7 +29,8 @@ class Change:
 
     @property
     def p_slower(self) -> float:
-        return t_tail(self.log / self.error, self.dof)
+        own = t_tail(self.log / self.error, self.dof)
+        return min(own, 2 * self.steady.p_slower) if self.steady else own
 
     def margin(self, tail: float) -> float:
         return min(t_critical(tail, self.dof) * self.error, 20.0)
@@ -66,11 +69,40 @@ def measure_change(base: Series, new: Series, noise: RunNoise, step: float = 0.0
     rounding = step**2 / 6
     if dof:
         # The spread of repeats already holds the spread within them.
-        total = max(max(own, noise.variance) * runs, within) + rounding
+        total = max(max(own, noise.variance) * runs, within if dof < 2 else 0) + rounding
         return Change(new.level - base.level, math.sqrt(total) + 1e-12, dof + noise.extra_dof)
     total = noise.variance * runs + within + rounding
     effective = within_dof * (total / within) ** 2 if within > 1e-12 * total else math.inf
     return Change(new.level - base.level, math.sqrt(total) + 1e-12, effective)
+
+
+def with_steady_part(
+    change: Change, base: Series, new: Series, noise: RunNoise, tolerance: float, tails: bool
+) -> Change:
+    """Tests a slowdown a second way, so that an erratic candidate cannot hide in its own spread.
+
+    If nothing had changed, the baseline's spread would be the candidate's too. So that spread alone
+    judges the candidate's fastest repeat or block. With `tails` it judges the mean of the blocks
+    instead, with the slowest cut down to the next: one stall proves nothing, but several do.
+    """
+    if len(new.repeats) > 1:
+        level = min(new.repeats)
+    elif len(new.blocks) >= MIN_STEP_BLOCKS:
+        blocks = sorted(new.blocks.values())
+        offset = fmean([*blocks[:-1], blocks[-2]]) if tails else blocks[0]
+        level = new.level + (math.log(max(1 + offset, 1e-9)) if new.linear else offset)
+    else:
+        return change
+    if level - base.level <= tolerance:
+        return change
+    like_base = Series(
+        [value - base.level + level for value in base.repeats],
+        # Renumbered, or the blocks would pair with themselves and cancel.
+        {-1 - block: value for block, value in base.blocks.items()},
+    )
+    steady = measure_change(base, like_base, noise)
+    dof = len(base.repeats) - 1 + noise.extra_dof if len(base.repeats) > 1 else steady.dof
+    return replace(change, steady=replace(steady, dof=dof))
 
 
 def _between_repeats(base: Series, new: Series) -> tuple[float, int]:

@@ -22,7 +22,7 @@ _MIN_CASE_SHARE = 0.01
 
 
 def rank_claims(match: Match) -> Iterator[Claim]:
-    """The strongest claim about each rank that stands out, or about the one that comes nearest."""
+    """The strongest claim about each rank that stands out, or else one that none does."""
     levels = _levels(match)
     subjects = levels.partition_by("pair", as_dict=True)
     claims = [
@@ -36,6 +36,14 @@ def rank_claims(match: Match) -> Iterator[Claim]:
     outliers = [c for c in best.values() if c.beyond_tolerance(1) and c.p_value(1) < 0.5]
     for claim in sorted(outliers, key=lambda c: c.finding.rank or 0):
         yield replace(claim, picked_from=claim.picked_from * min(len(subjects), 2))
+    if not outliers and subjects:
+        finding = match.finding("rank", "each rank against its peers", per=None)
+        yield Claim(
+            finding,
+            Change(0.0, match.floor("gemm") + 1e-12),
+            match.settings.rule_for("rank"),
+            family="ranks",
+        )
 
 
 def _levels(match: Match) -> pl.DataFrame:
@@ -152,6 +160,7 @@ def late_rank(match: Match, findings: Sequence[Finding]) -> list[Finding]:
     if len(changes) < 2 or changes[-1][0] - changes[-2][0] < (total.lost_us or 0) / 2:
         return list(findings)
     lost, rank = changes[-1]
+    busier = _compute_us(match, match.new, rank) - _compute_us(match, match.base, rank) > lost / 2
     result = [replace(f, cause="slow_rank", rank=rank) if f is total else f for f in findings]
     if "rank" in match.settings.only and not any(
         f.kind == "rank" and f.rank == rank for f in findings
@@ -169,11 +178,17 @@ def late_rank(match: Match, findings: Sequence[Finding]) -> list[Finding]:
                 lost_us=min(lost, total.lost_us or lost),
                 cause="slow_rank",
                 rank=rank,
-                detail="it reaches collectives late and the others wait, though its kernels are "
-                "no slower: look at its host",
+                detail="the others wait for it, "
+                + ("and it computes for longer" if busier else "yet it is idle: look at its host"),
             )
         )
     return result
+
+
+def _compute_us(match: Match, side: Side, rank: int) -> float:
+    own = replace(side, only_ranks=[rank])
+    units = sum(own.units(match.per == "step").values())
+    return float(own.table("step_times")["compute_ns"].sum()) / units / 1000
 
 
 def _own_time_us(match: Match, side: Side) -> dict[int, float]:

@@ -12,7 +12,7 @@ from gemmgate.model.comparison import Finding
 from gemmgate.verdict.cases import Match
 from gemmgate.verdict.claims import Claim
 from gemmgate.verdict.estimates import MAX_BLOCKS, MIN_STEP_BLOCKS, Series, relative, step_block
-from gemmgate.verdict.noise import measure_change, run_noise
+from gemmgate.verdict.noise import measure_change, run_noise, with_steady_part
 from gemmgate.verdict.sides import Side
 
 COMPUTE, COPIES, TOTAL = "compute time", "exposed copy time", "total time"
@@ -52,6 +52,7 @@ def _series(match: Match, side: Side, column: str, extra_ns: float = 0.0) -> Ser
         blocks = steps.group_by(block=step_block(min(fewest, MAX_BLOCKS))).agg(
             pl.col(column).mean()
         )
+        series.linear = True
         series.blocks = relative(dict(blocks.sort("block").iter_rows()))
     return series
 
@@ -76,16 +77,18 @@ def _claim(match: Match, kind: str, name: str, base: Series, new: Series, floor:
         gated=not rule.ignore and matters >= match.settings.min_share,
         cause="call_count" if recounted and name != COPIES else None,
     )
-    change = measure_change(base, new, run_noise([(base, new)], floor))
+    noise, tolerance = run_noise([(base, new)], floor), math.log1p(rule.tolerance or 0)
+    tails = name == COMPUTE and match.tails_count((new_us - base_us) * 1000)
+    change = with_steady_part(measure_change(base, new, noise), base, new, noise, tolerance, tails)
     return Claim(finding, change, rule, least_us=match.resolution_ns / 1000)
 
 
-def _excused_ns(match: Match) -> float:
+def _excused_ns(match: Match, total: str) -> float:
     """Time lost in cases that the user ignores, or within their own wider tolerances."""
     excused = 0.0
     for _, pair, base, new in match.rows():
         rule, lost = match.settings.rule_for(pair.name), new.total_ns - base.total_ns
-        if pair.kind == "collective" or pair.pooled or lost <= 0:
+        if pair.kind not in _SUMS[total] or pair.pooled or lost <= 0:
             continue
         own = (rule.tolerance or 0) > match.settings.tolerance
         allowed = max(
@@ -95,9 +98,9 @@ def _excused_ns(match: Match) -> float:
     return excused
 
 
-def _excusing(claim: Claim, excused_ns: float) -> Claim:
+def _excusing(match: Match, claim: Claim) -> Claim:
     """A total must not fail for what its parts were allowed."""
-    if not excused_ns:
+    if not (excused_ns := _excused_ns(match, claim.finding.case)):
         return claim
     return replace(claim, least_us=excused_ns / 1000 + claim.tolerance * (claim.finding.base or 0))
 
@@ -109,11 +112,10 @@ def timeline_claims(match: Match, gains_ns: tuple[float, float]) -> Iterator[Cla
         for s in sides
     ):
         return
-    excused = _excused_ns(match)
     base, new = (
         _series(match, s, "compute_ns", gain) for s, gain in zip(sides, gains_ns, strict=True)
     )
-    yield _excusing(_claim(match, "timeline", COMPUTE, base, new, match.floor("gemm")), excused)
+    yield _excusing(match, _claim(match, "timeline", COMPUTE, base, new, match.floor("gemm")))
 
     before, after = ({p: _mean_ns(match, s, f"{p}_ns") for p in _PARTS} for s in sides)
     growth = {part: after[part] - before[part] for part in _PARTS}
@@ -128,7 +130,7 @@ def timeline_claims(match: Match, gains_ns: tuple[float, float]) -> Iterator[Cla
     idle = before["idle"] / total_ns
     floor = math.hypot(match.floor("total") * (1 - idle), match.floor("idle") * idle)
     base, new = (_series(match, side, "total_ns") for side in sides)
-    claim = _excusing(_claim(match, "timeline", TOTAL, base, new, floor), excused)
+    claim = _excusing(match, _claim(match, "timeline", TOTAL, base, new, floor))
     main_part = max(growth, key=lambda part: growth[part] * math.copysign(1, claim.change.log))
     finding = replace(claim.finding, detail=f"mostly {_PARTS[main_part]}")
     partial = any(not case["complete"] for side in sides for case in side.cases.values())
@@ -167,7 +169,7 @@ def kind_claims(match: Match) -> Iterator[Claim]:
                 series.shift(math.log(counted) - series.level)
         if all(series.repeats for series in sides):
             claim = _claim(match, kind, name, sides[0], sides[1], match.floor(kind))
-            yield replace(_excusing(claim, _excused_ns(match)), family="kinds")
+            yield replace(_excusing(match, claim), family="kinds")
 
 
 def mark_explained(findings: Sequence[Finding]) -> list[Finding]:

@@ -48,14 +48,16 @@ def test_a_gloo_job_is_profiled_on_every_rank_and_compared(cli, monkeypatch):
 @pytest.mark.parametrize(
     ("body", "calls", "steps"),
     [
-        ("for _ in range(50): model(x)", 5, 5),
+        ("for _ in range(50): model([relu(x) for _ in range(9)][0])", 5, 5),
+        ("torch.optim.SGD(model.parameters())\nfor _ in range(50): model(x)", 5, 5),
         ("for _ in range(50): x @ x", 40, None),
         ("x @ x", 1, None),
     ],
-    ids=["modules", "bare", "short"],
+    ids=["modules", "idle optimizer", "bare", "short"],
 )
 def test_a_script_with_no_optimizer_is_profiled_too(cli, body, calls, steps):
-    script = f"import torch\nx, model = torch.ones(8, 8), torch.nn.Linear(8, 8)\n{body}"
+    script = "import torch\nx, model = torch.ones(8, 8), torch.nn.Linear(8, 8)\n"
+    script += f"relu = torch.nn.ReLU()\n{body}"
     assert cli("profile", "-o", "out", "--", sys.executable, "-c", script).code == 0
     run = gemmgate.analyze("out")
     assert (run.gemms["calls"].to_list(), run.summary["steps"]) == ([calls], steps)

@@ -5,7 +5,7 @@ gemmgate. It does nothing until the process does real work, so launchers and dat
 untouched. Steps are marked by the best clock that the program offers:
 
 1. an optimizer's step;
-2. with no optimizer, each call of an outermost module that is called repeatedly;
+2. until there is one, each call of the first outermost module to run GEMMs twice;
 3. with neither, there are no steps, and GEMMs and collectives are counted instead.
 """
 
@@ -110,6 +110,8 @@ class Watcher:
         self._anchor: Any = None  # the optimizer or module whose calls are the steps
         self._seen: set[int] = set()
         self._depth = 0
+        self._worked = False  # inside the outermost module that is running
+        self._trains = False  # an optimizer has been made, so the warm-up need not be recorded
         self._repeating = False
         self._libraries: list[Any] = []
         self._module_hooks: list[Any] = []
@@ -132,7 +134,11 @@ class Watcher:
 
         def construct_and_note(optimizer: Any, *args: Any, **kwargs: Any) -> None:
             construct(optimizer, *args, **kwargs)
-            if self._clock != _OPTIMIZER and self._eligible():
+            if self._trains or not self._eligible():
+                return
+            self._trains = True
+            self._close(keep=False)
+            if self._warmup < 2:  # too soon to wait and see whether it ever steps
                 self._switch(_OPTIMIZER)
                 self._next_optimizer_step()
 
@@ -198,6 +204,7 @@ class Watcher:
             self._recording.start()
 
     def _end_warmup(self, enough: int) -> None:
+        self._open(start=True)
         if self._recording:
             self._recording.end_warmup()
             self._enough, self._openings = enough, self._openings + 1
@@ -223,11 +230,14 @@ class Watcher:
         self._begin_step(self._warmup)
 
     def _after_optimizer(self, optimizer: Any, *_: Any) -> None:
-        if self._clock == _OPTIMIZER and self._eligible():
-            self._anchor = self._anchor or id(optimizer)
-            if self._anchor == id(optimizer):
-                self._ticks += 1
-                self._next_optimizer_step()
+        if not self._eligible():
+            return
+        if self._clock != _OPTIMIZER:
+            self._switch(_OPTIMIZER)
+        self._anchor = self._anchor or id(optimizer)
+        if self._anchor == id(optimizer):
+            self._ticks += 1
+            self._next_optimizer_step()
 
     def _before_module(self, module: Any, *_: Any) -> None:
         if self._torch.compiler.is_compiling() or not self._eligible():
@@ -235,13 +245,12 @@ class Watcher:
         self._depth += 1
         if self._depth > 1:
             return
-        if self._clock != _MODULES:
+        # A compiled module's GEMMs may never reach the dispatcher.
+        self._worked = type(module).__name__ == "OptimizedModule"
+        if self._clock != _MODULES and id(module) in self._seen:
             self._switch(_MODULES)
-            self._open(start=True)
-        if self._anchor is None and id(module) in self._seen:
             self._anchor = id(module)
-        self._seen.add(id(module))
-        if self._anchor == id(module):
+        if self._clock == _MODULES and self._anchor == id(module):
             self._ticks += 1
             first = max(self._warmup, 1)
             if self._ticks == first:
@@ -250,18 +259,25 @@ class Watcher:
             if self._ticks == first + self._steps:
                 self._unhook_modules()
 
-    def _after_module(self, *_: Any) -> None:
+    def _after_module(self, module: Any, *_: Any) -> None:
         if not self._torch.compiler.is_compiling() and self._eligible():
             self._depth -= 1
+            if self._depth == 0 and self._worked:
+                self._seen.add(id(module))
 
     def _before_work(self) -> None:
         if self._clock not in (None, _CALLS) or not self._eligible():
             return
         if self._clock is None:
             self._switch(_CALLS)
-            self._open(start=True)
+            if not self._trains:
+                self._open(start=True)
+        if self._depth and not self._worked:
+            self._worked = True
+        elif self._depth:
+            return  # a module counts as one call, however many GEMMs it holds
         first = self._warmup * _WARMUP_CALLS_PER_STEP
-        if self._ticks == first > 0:
+        if self._ticks == first:
             self._end_warmup(enough=2 * first)
         elif self._ticks == first + self._steps * _CALLS_PER_STEP:
             self._close()

@@ -35,6 +35,7 @@ class TraceRecorder:
             shutil.rmtree(site, ignore_errors=True)
         if not any(folder.glob("rank*.json*")):
             raise PointFailed(
-                "it wrote no trace: it ran no PyTorch work, or no step after the warm-up (see "
-                "--warmup), or it starts Python with -I, -E or its own PYTHONPATH"
+                "it wrote no trace: it ran no GEMM or collective on its main thread, or no step "
+                "after the warm-up (see --warmup), or it starts Python with -I, -E or its own "
+                "PYTHONPATH"
             )

@@ -45,7 +45,11 @@ def headline(comparison: Comparison) -> str:
     if not failing:
         summary = comparison.summary
         extra = [f"{summary[s]} {s}" for s in ("suspect", "improved") if summary[s]]
-        lead = "no slowdown is proven" if summary["suspect"] else "nothing got slower"
+        excused = any(
+            (f.change or 0) > summary["tolerance"] for f in comparison.findings if f.unit == "us"
+        )
+        lead = "nothing got slower" + (" than allowed" if excused else "")
+        lead = "no slowdown is proven" if summary["suspect"] else lead
         return lead + (f" ({', '.join(extra)})" if extra else "")
     slower = [f for f in failing if f.change is not None and f.kind != "metric"]
     kinds = Counter(f.kind for f in slower if f.kind in _NOUNS and not f.explained)
