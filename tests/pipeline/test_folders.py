@@ -112,3 +112,16 @@ def test_filters_narrow_traces_and_saved_runs_alike(tmp_path):
         assert not run.warnings
     with pytest.raises(GemmgateError, match="this run has rank 0-2"):
         gemmgate.analyze(tmp_path / "job", ranks=[7])
+
+
+@pytest.mark.parametrize(("start", "expected"), [(1e6, [(0, 0), (0, 1)]), (50, [(1, 0), (2, 0)])])
+def test_numbered_files_are_ranks_only_if_they_ran_together(tmp_path, start, expected):
+    write(tmp_path / "trace_1.json")
+    write(tmp_path / "trace_2.json", start=start)
+    assert [place[2:] for place in places(tmp_path)] == expected
+
+
+def test_an_axis_may_be_called_rank(tmp_path):
+    for value in (8, 16):
+        write(tmp_path / f"rank={value}" / "t.json", 0, 1)
+    assert [place[0] for place in places(tmp_path)] == ["rank=16", "rank=8"]

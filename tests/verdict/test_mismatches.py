@@ -86,3 +86,13 @@ def test_one_run_a_side_is_compared_unless_its_folders_name_other_settings(
     job(tmp_path / "a" / before, [0])
     job(tmp_path / "b" / after, [0])
     assert reasons(tmp_path / "a", tmp_path / "b") == expected
+
+
+def test_another_vendor_is_a_mismatch_even_if_its_gpu_has_no_name(tmp_path):
+    unnamed = model(trace=Trace(device={}, roctracer_version=4.1)).write(tmp_path / "b.json")
+    assert reasons(model().write(tmp_path / "a.json"), unnamed) == ["device"]
+
+
+def test_runs_that_kept_different_kernels_are_a_mismatch(tmp_path):
+    path = model().write(tmp_path / "a.json")
+    assert reasons(gemmgate.analyze(path, kernel="tst_1"), path) == ["filters"]

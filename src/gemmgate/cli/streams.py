@@ -12,6 +12,8 @@ from gemmgate.model.errors import GemmgateError
 def say(text: str, *, error: bool = False) -> None:
     """Write `text`. If the reader has gone, go on quietly: the exit code still matters."""
     stream = sys.stderr if error else sys.stdout
+    if stream is None:  # closed before gemmgate started
+        return
     try:
         try:
             stream.write(text)
@@ -34,7 +36,7 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
 
     def advance(done: int, total: int) -> None:
         nonlocal bar
-        if bar is None and done < total and sys.stderr.isatty():
+        if bar is None and done < total and sys.stderr and sys.stderr.isatty():
             from rich import progress
             from rich.console import Console
 

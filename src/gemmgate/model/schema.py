@@ -37,7 +37,6 @@ SCHEMAS: dict[str, Schema] = {
         "repaired": pl.Int64,
         "excluded": pl.Int64,
         "dropped_launches": pl.Int64,  # their kernels are absent although later ones are there
-        "unfinished_launches": pl.Int64,  # their kernels ran after the profiler had stopped
         "overruns": pl.Int64,
         "peak_tflops": pl.String,  # measured on this device: a JSON object by precision
         "peak_gbps": pl.Float64,
@@ -83,6 +82,8 @@ SCHEMAS: dict[str, Schema] = {
         "overlap_ns": pl.Int64,  # time beside a collective on the same rank
         "overrun_ns": pl.Int64,  # the part of dur_ns that is a timer fault
     },
+    # Calls whose launches are in the trace, but not their kernels. `case` is null if unknown.
+    "lost_calls": {**_KEYS, "step": pl.Int32, "case": pl.Categorical, "calls": pl.Int64},
     "kernel_totals": {
         **_KEYS,
         "step": pl.Int32,

@@ -9,9 +9,9 @@ from urllib.parse import unquote
 POINT_RECORD, LOG = "gemmgate-point.json", "log.txt"
 
 _REPEAT = re.compile(r"(?:repeat|rep|trial)[-_=]?(\d{1,9})", re.I)
-_RANK_FOLDER = re.compile(r"(?:rank|worker|gpu)[-_=]?(\d{1,9})", re.I)
+_RANK_FOLDER = re.compile(r"(?:rank|worker|gpu)[-_]?(\d{1,9})", re.I)
 _RANK_IN_NAME = re.compile(r"(?<![a-z])rank[-_=]?(\d{1,9})(?!\d)", re.I)
-_OTHER_RANK_IN_NAME = re.compile(r"(?<![a-z])(?:worker|gpu|TP|kineto|trace)[-_]?(\d{1,4})(?!\d)")
+_OTHER_RANK_IN_NAME = re.compile(r"(?<![a-z])(?:worker|gpu|TP|kineto)[-_]?(\d{1,4})(?!\d)")
 # Folders that only say where the files are kept.
 _PLUMBING = re.compile(r"torch_profiler|rocprof_traces|traces?|(pass|pmc|iteration)_?\d+", re.I)
 _NUMBER = r"\d+(?:\.\d+)?"

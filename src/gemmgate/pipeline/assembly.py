@@ -1,9 +1,11 @@
 """Gives each file's samples their config, repeat, rank and window, and joins them into one run."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import polars as pl
@@ -127,7 +129,9 @@ def _config_names(pieces: Sequence[Piece]) -> dict[tuple[str, ...], str]:
     def without_host(folders: tuple[str, ...]) -> tuple[str, ...]:
         groups = siblings[folders[:-1]]
         disjoint = sum(map(len, groups)) == len(set().union(*groups))
-        one_job = len(groups) > 1 and disjoint and not (folders and "=" in folders[-1])
+        one_job = (
+            len(groups) > 1 and disjoint and not re.match(r"(?!rank=).*=", "".join(folders[-1:]))
+        )
         return folders[:-1] if one_job else folders
 
     trimmed = {folders: without_host(folders) for folders in ranks}
@@ -149,6 +153,7 @@ def _span(piece: Piece) -> tuple[int, int]:
 
 def _number_windows(pieces: list[Piece], notices: list[Notice]) -> list[Piece]:
     """Several files of one rank are successive windows of its run."""
+    _rank_by_number(pieces)
     by_rank: dict[int, list[Piece]] = defaultdict(list)
     for piece in pieces:
         by_rank[piece.rank].append(piece)
@@ -164,6 +169,21 @@ def _number_windows(pieces: list[Piece], notices: list[Notice]) -> list[Piece]:
     if all(piece.raw_trace for piece in kept):
         _place_lone_windows(by_rank, notices)
     return kept
+
+
+def _rank_by_number(pieces: Sequence[Piece]) -> None:
+    """`trace_0.json` and `trace_1.json` are ranks if they overlap in time, and else windows."""
+    unranked = (
+        p.raw_trace and p.run.origin["rank"] is None and p.place.rank is None for p in pieces
+    )
+    if len(pieces) < 2 or not all(unranked):
+        return
+    found = [re.search(r"(?<!\d)(\d{1,4})\D*$", Path(piece.path).name) for piece in pieces]
+    numbers = [int(number[1]) for number in found if number]
+    starts, ends = zip(*map(_span, pieces), strict=True)
+    if len(set(numbers)) == len(pieces) and max(starts) < min(ends):
+        for piece, number in zip(pieces, numbers, strict=True):
+            piece.rank = number
 
 
 def _place_lone_windows(by_rank: dict[int, list[Piece]], notices: list[Notice]) -> None:

@@ -58,6 +58,8 @@ def discover(root: Path) -> tuple[list[Input], list[Notice]]:
     if not inputs:
         raise file_error(root, f"holds nothing that gemmgate can read. {_LOOKED_FOR}")
     skipped = [Notice("set_aside", f"{run} is a saved run, and was not read") for run in runs]
+    empty = [f.path for f in files if not f.head and re.search(r"\.json(\.gz)?$", f.path.name)]
+    skipped += [Notice("set_aside", f"{path} is empty, and was not read") for path in empty]
     return inputs, skipped + [_failed(file) for file in records if b'"done"' not in file.head[:100]]
 
 

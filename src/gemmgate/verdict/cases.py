@@ -2,117 +2,17 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
-
-import polars as pl
+from dataclasses import replace
 
 from gemmgate.model.comparison import Finding
-from gemmgate.model.settings import Settings
 from gemmgate.verdict import causes
 from gemmgate.verdict.claims import Claim
-from gemmgate.verdict.estimates import Estimate, Estimates
+from gemmgate.verdict.estimates import Estimate
+from gemmgate.verdict.match import Match
 from gemmgate.verdict.noise import Change, RunNoise, measure_change, run_noise, with_steady_part
 from gemmgate.verdict.pairing import Pair
-from gemmgate.verdict.sides import Side, per_step
 
 MIN_CALLS = 5
-
-
-@dataclass(frozen=True, eq=False)
-class Match:
-    """One config of the baseline beside the same config of a candidate."""
-
-    base: Side
-    new: Side
-    label: str
-    estimates: Estimates
-    settings: Settings
-
-    @property
-    def per(self) -> str:
-        return "step" if per_step(self.base, self.new) else "run"
-
-    @property
-    def workload(self) -> bool:
-        return self.base.workload and self.new.workload
-
-    @property
-    def resolution_ns(self) -> int:
-        return max(self.base.resolution_ns, self.new.resolution_ns)
-
-    def floor(self, kind: str) -> float:
-        return max(side.floor(kind, self.settings.noise) for side in (self.base, self.new))
-
-    def rows(self) -> Iterator[tuple[int, Pair, Estimate, Estimate]]:
-        found = self.estimates
-        for index, row in enumerate(zip(found.pairs, found.base, found.new, strict=True)):
-            yield index, *row
-
-    @cached_property
-    def device_ns(self) -> tuple[float, float]:
-        """Each side's time in all cases, of whatever kind: per rank, and per step if known."""
-
-        def of(side: Side) -> float:
-            times = side.calls.group_by("case").agg(pl.col("dur_ns").sum())
-            spent = sum(
-                ns * (case["share"] * len(side.ranks) if case["kind"] == "collective" else 1)
-                for name, ns in times.iter_rows()
-                if (case := side.cases[name])
-            )
-            return max(float(spent) / sum(side.units(self.per == "step").values()), 1.0)
-
-        return of(self.base), of(self.new)
-
-    @cached_property
-    def moved_ns(self) -> tuple[float, float]:
-        """The time in calls that were added, and in calls that went away."""
-        pooled = {case["case"] for p in self.estimates.pairs if p.pooled for case in p.base + p.new}
-        added = removed = 0.0
-        for _, pair, base, new in self.rows():
-            if pair.both or pair.name not in pooled:
-                added += new.total_ns * max(1 - base.count / new.count, 0) if new.count else 0
-                removed += base.total_ns * max(1 - new.count / base.count, 0) if base.count else 0
-        return added, removed
-
-    def tails_count(self, lost_ns: float) -> bool:
-        """On a GPU, a few slow steps that move the total are a finding. A CPU has them all day."""
-        return not self.new.on_cpu and lost_ns > self.settings.tolerance * self.device_ns[0]
-
-    def finding(self, kind: str, case: str, **fields: object) -> Finding:
-        blank = Finding(
-            run=self.label, config=self.new.config, kind=kind, case=case, status="unchanged"
-        )
-        return replace(blank, **fields)  # type: ignore[arg-type]
-
-
-def make_up_for_lost_kernels(match: Match) -> tuple[float, float]:
-    """Count the calls whose kernels the profiler lost. Returns the time that each side gains.
-
-    Lost kernels would otherwise make the other side look as if it had extra calls.
-    """
-    gains = []
-    for side, own, other in (
-        (match.base, match.estimates.base, match.estimates.new),
-        (match.new, match.estimates.new, match.estimates.base),
-    ):
-        lost = side.sources.select(
-            pl.sum_horizontal("dropped_launches", "unfinished_launches").sum()
-        ).item()
-        short = [
-            (mine, theirs.count - mine.count)
-            for pair, mine, theirs in zip(match.estimates.pairs, own, other, strict=True)
-            if lost and not pair.pooled and 0 < mine.count < theirs.count
-        ]
-        budget = lost / sum(side.units(match.per == "step").values())
-        gain, wanted = 0.0, sum(deficit for _, deficit in short)
-        for mine, deficit in short:
-            factor = 1 + min(budget / wanted, 1.0) * deficit / mine.count
-            gain += mine.total_ns * (factor - 1)
-            mine.total.shift(math.log(factor))
-            mine.count *= factor
-        gains.append(gain)
-    return gains[0], gains[1]
 
 
 def lone_findings(match: Match) -> Iterator[Finding]:
@@ -289,8 +189,14 @@ def _doubt(
         for own, cases in ((base, pair.base), (new, pair.new))
     )
     moves_total = match.workload and lost_ns > match.settings.tolerance * match.device_ns[0]
+    if match.untimed(pair):
+        return "its only call overran the next kernel, so its time is unknown"
     if calls < MIN_CALLS and not moves_total:
         return f"only {calls} call{'s' * (calls != 1)} to go by"
-    if by_count and match.moved_ns[0] - match.moved_ns[1] < lost_ns / 2:
-        return "other cases lost as many calls, so the work may only have moved"
+    if by_count:
+        added, removed = match.moved_ns(
+            (pair.kind,) if pair.kind == "collective" else ("gemm", "kernel")
+        )
+        if added - removed < lost_ns / 2:
+            return "other cases lost as many calls, so the work may only have moved"
     return None

@@ -13,10 +13,12 @@ from gemmgate.model.run import Notice, Run
 from gemmgate.model.settings import Settings
 from gemmgate.model.sweep import names_setting, natural_key
 from gemmgate.verdict import mismatches
-from gemmgate.verdict.cases import Match, case_claims, lone_findings, make_up_for_lost_kernels
+from gemmgate.verdict.cases import case_claims, lone_findings
 from gemmgate.verdict.claims import Claim, decide
 from gemmgate.verdict.estimates import estimate
 from gemmgate.verdict.extensions import judges
+from gemmgate.verdict.losses import make_up_for_lost_calls
+from gemmgate.verdict.match import Match
 from gemmgate.verdict.pairing import pair_cases
 from gemmgate.verdict.ranks import late_rank, rank_claims
 from gemmgate.verdict.sides import Side
@@ -119,6 +121,8 @@ def _configs(job: _Job, base: Run, new: Run, label: str) -> Iterator[tuple[Side,
     for absent, name in ((before - after, "candidate"), (after - before, "baseline")):
         for config in sorted(absent, key=natural_key):
             job.mismatch(label, config, Notice("configs", f"the {name} lacks the config {config}"))
+            for reason in mismatches.truncations(Side(base, config), Side(new, config)):
+                job.mismatch(label, config, reason, waivable=False)
     if len(before) == 1 == len(after) and job.settings.allow_mismatch:
         yield Side(base, before.pop()), Side(new, after.pop())
         return
@@ -135,6 +139,7 @@ def _match(job: _Job, base: Side, new: Side, label: str) -> Match | None:
     blocked += [job.mismatch(label, new.config, r) for r in mismatches.differences(base, new)]
     if any(blocked):
         return None
+    job.warnings += mismatches.cautions(base, new)
     if base.ranks != new.ranks and (both := base.ranks & new.ranks):
         base, new = replace(base, only_ranks=both), replace(new, only_ranks=both)
     only = job.settings.only
@@ -157,7 +162,7 @@ def _match(job: _Job, base: Side, new: Side, label: str) -> Match | None:
 
 def _claims(job: _Job, match: Match) -> list[Claim]:
     only = job.settings.only
-    gains = make_up_for_lost_kernels(match)
+    gains = make_up_for_lost_calls(match)
     claims = [claim for claim in case_claims(match) if claim.finding.kind in only]
     if match.workload:
         timeline = list(timeline_claims(match, gains)) if "timeline" in only else []
@@ -196,6 +201,10 @@ def _finish(job: _Job, match: Match, decided: Sequence[Finding]) -> list[Finding
             blocked = job.mismatch(match.label, match.new.config, reason, waivable=False)
         for name, table in extension.tables.items():
             job.tables[name].append(table.select(pl.lit(match.label).alias("run"), pl.all()))
+    unrepeated = all(len(side.units(False)) == 1 for side in (match.base, match.new))
+    if match.new.on_cpu and unrepeated and any(f.fails and f.p_value is not None for f in findings):
+        message = "CPU times move with the machine's load, and only repeats can tell that apart"
+        job.warnings.append(Notice("cpu_without_repeats", message))
     if "timeline" in match.base.run.tables and "timeline" in match.new.run.tables:
         job.tables["timeline"].append(_timeline_changes(match))
     if not blocked and all(f.status in ("new", "missing") and not f.fails for f in findings):

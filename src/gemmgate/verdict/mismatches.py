@@ -29,6 +29,13 @@ def differences(base: Side, new: Side) -> Iterator[Notice]:
                 column,
                 f"the {words} differs: {_listed(before)} in the baseline, {_listed(after)} now",
             )
+    vendors = [side.run.origin.get("vendor") for side in (base, new)]
+    unnamed = not (_values(base, "device") and _values(new, "device"))
+    if unnamed and all(vendors) and vendors[0] != vendors[1]:
+        yield Notice("device", "the GPU differs: {} in the baseline, {} now".format(*vendors))
+    kernels = [side.run.origin.get("filters", {}).get("kernel") for side in (base, new)]
+    if kernels[0] != kernels[1]:
+        yield Notice("filters", "--kernel differs: {} in the baseline, {} now".format(*kernels))
     if _single(base) and _single(new):
         return
     for side, other, name in ((new, base, "candidate"), (base, new, "baseline")):
@@ -40,6 +47,14 @@ def differences(base: Side, new: Side) -> Iterator[Notice]:
                 )
                 yield Notice("ranks", f"{where} lacks rank {format_ranks(absent)}")
                 break
+
+
+def cautions(base: Side, new: Side) -> Iterator[Notice]:
+    """Doubts that do not stop a comparison."""
+    for side, other in ((base, new), (new, base)):
+        if _values(other, "device") and not _values(side, "device"):
+            message = f"{side.run.label} does not name its device, which may differ"
+            yield Notice("unknown_device", message)
 
 
 def _single(side: Side) -> bool:

@@ -10,8 +10,9 @@ import polars as pl
 from gemmgate.analysis.statistics import robust_sd
 from gemmgate.analysis.tables.timeline import with_totals
 from gemmgate.model.comparison import Finding
-from gemmgate.verdict.cases import MIN_CALLS, Match
+from gemmgate.verdict.cases import MIN_CALLS
 from gemmgate.verdict.claims import Claim
+from gemmgate.verdict.match import Match
 from gemmgate.verdict.noise import MAX_FLOOR_RAISE, Change
 from gemmgate.verdict.sides import Side
 from gemmgate.verdict.totals import TOTAL

@@ -24,7 +24,7 @@ class Side:
 
     def table(self, name: str) -> pl.DataFrame:
         frame = self.run.sample(name)
-        if self.run.sample("sources")["config"].n_unique() > 1:
+        if not (self.run.sample("sources")["config"] == self.config).all():
             frame = frame.filter(pl.col("config") == self.config)
         if self.only_ranks is not None and "rank" in frame.columns:
             frame = frame.filter(pl.col("rank").is_in(list(self.only_ranks)))
@@ -56,29 +56,43 @@ class Side:
         return int(self.sources.select(pl.col("resolution_ns").fill_null(1).max()).item())
 
     @cached_property
-    def _stray_overruns(self) -> pl.Series:
-        calls = self.table("calls")
-        overrun = pl.col("overrun_ns").fill_null(0)
+    def strays(self) -> pl.DataFrame:
+        """The calls whose time is a timer fault, with the `usual_ns` of their case in its place.
+
+        Such a call covers the kernels after it (`overrun_ns`) and the idle time before those
+        (`gap_ns`). `row` is its place among the side's calls.
+        """
+        calls, overrun = self.table("calls"), pl.col("overrun_ns").fill_null(0)
         if not calls.select((overrun > 0).any()).item():
-            return pl.Series([0])
-        allowed = (_STRAY_SHARE * pl.len()).clip(lower_bound=1)
-        stray = ((overrun > 0).sum() <= allowed).over("repeat", "rank", "case")
-        return calls.select(pl.when(stray).then(overrun).otherwise(0)).to_series()
+            return pl.DataFrame(schema={"case": pl.Categorical, "usual_ns": pl.Int64})
+        own = ["repeat", "rank", "case"]
+        rare = (overrun > 0).sum() <= (_STRAY_SHARE * pl.len()).clip(lower_bound=1)
+        usual = pl.col("dur_ns").filter(overrun == 0).median().over(own).cast(pl.Int64)
+        found = calls.with_row_index("row").with_columns(usual_ns=usual)
+        gap = (pl.col("dur_ns") - overrun - pl.col("usual_ns")).clip(lower_bound=0).fill_null(0)
+        return found.filter((overrun > 0) & rare.over(own)).with_columns(gap_ns=gap)
+
+    @cached_property
+    def untimed_cases(self) -> frozenset[str]:
+        return frozenset(self.strays.filter(pl.col("usual_ns").is_null())["case"])
 
     @cached_property
     def stray_share(self) -> float:
         """Of the time that kernels overran, the share that is discounted as a timer fault."""
-        overrun = self.table("calls")["overrun_ns"].sum()
-        return float(self._stray_overruns.sum()) / float(overrun) if overrun else 1.0
+        if self.strays.is_empty():
+            return 0.0
+        return float(self.strays["overrun_ns"].sum()) / float(
+            self.table("calls")["overrun_ns"].sum()
+        )
 
     @cached_property
     def calls(self) -> pl.DataFrame:
         """Every timed sample: compute calls, and the latencies of collectives."""
         columns = ["repeat", "rank", "window", "step", "case", "kernel", "dur_ns", "overlap_ns"]
-        stray = self._stray_overruns
-        calls = self.table("calls")
-        if stray.sum():
-            calls = calls.with_columns(pl.col("dur_ns") - stray)
+        calls, strays = self.table("calls"), self.strays
+        if strays.height:
+            sound = strays["dur_ns"] - strays["overrun_ns"] - strays["gap_ns"]
+            calls = calls.with_columns(calls["dur_ns"].clone().scatter(strays["row"], sound))
         # Where some calls of a collective have all their members, only those are latencies.
         complete = pl.col("complete").fill_null(True)
         collectives = self.table("collective_calls").with_columns(

@@ -9,9 +9,9 @@ import polars as pl
 from gemmgate.analysis.attribution.timeline import is_full_step
 from gemmgate.analysis.tables.timeline import with_totals
 from gemmgate.model.comparison import Finding
-from gemmgate.verdict.cases import Match
 from gemmgate.verdict.claims import Claim
 from gemmgate.verdict.estimates import MAX_BLOCKS, MIN_STEP_BLOCKS, Series, relative, step_block
+from gemmgate.verdict.match import Match
 from gemmgate.verdict.noise import measure_change, run_noise, with_steady_part
 from gemmgate.verdict.sides import Side
 
@@ -36,7 +36,13 @@ def _times(side: Side) -> pl.DataFrame:
     compute, total = (
         pl.col(f"overrun_{p}_ns").fill_null(0) * side.stray_share for p in ("compute", "total")
     )
-    times = side.table("step_times").with_columns(
+    times = side.table("step_times")
+    if side.strays.height:
+        keys = ["repeat", "rank", "window", "step"]
+        gaps = side.strays.group_by(keys).agg(pl.col("gap_ns").sum())
+        times = times.join(gaps, on=keys, how="left", nulls_equal=True)
+        compute += pl.col("gap_ns").fill_null(0)
+    times = times.with_columns(
         compute_ns=pl.col("compute_ns") - compute, idle_ns=pl.col("idle_ns") + compute - total
     )
     return with_totals(times)
@@ -65,17 +71,17 @@ def _claim(match: Match, kind: str, name: str, base: Series, new: Series, floor:
     base_us, new_us = math.exp(base.level) / 1000, math.exp(new.level) / 1000
     rule = match.settings.rule_for(name)
     matters = max(base_us * 1000 / match.device_ns[0], new_us * 1000 / match.device_ns[1])
-    added, removed = match.moved_ns
+    added, removed = match.moved_ns(_SUMS.get(name, ()))
     recounted = (added - removed) / 1000 > (new_us - base_us) / 2 > 0
     finding = match.finding(
         kind,
         name,
-        base=base_us,
+        base=base_us if base.level > 0 else 0.0,  # a series holds 1 ns in place of none
         new=new_us,
         per=match.per,
         lost_us=new_us - base_us,
         gated=not rule.ignore and matters >= match.settings.min_share,
-        cause="call_count" if recounted and name != COPIES else None,
+        cause="call_count" if recounted else None,
     )
     noise, tolerance = run_noise([(base, new)], floor), math.log1p(rule.tolerance or 0)
     tails = name == COMPUTE and match.tails_count((new_us - base_us) * 1000)
@@ -94,7 +100,7 @@ def _excused_ns(match: Match, total: str) -> float:
         allowed = max(
             own * (rule.tolerance or 0) * base.total_ns, (rule.absolute_us or 0) * 1000 * base.count
         )
-        excused += lost if rule.ignore else min(lost, allowed)
+        excused += lost if rule.ignore or match.untimed(pair) else min(lost, allowed)
     return excused
 
 
@@ -134,6 +140,7 @@ def timeline_claims(match: Match, gains_ns: tuple[float, float]) -> Iterator[Cla
     main_part = max(growth, key=lambda part: growth[part] * math.copysign(1, claim.change.log))
     finding = replace(claim.finding, detail=f"mostly {_PARTS[main_part]}")
     partial = any(not case["complete"] for side in sides for case in side.cases.values())
+    partial |= any("rank" in side.run.origin.get("filters", {}) for side in sides)
     if partial and sum(growth.values()) - growth["exposed_comm"] <= matters < sum(growth.values()):
         finding = replace(
             finding,

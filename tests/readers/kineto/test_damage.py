@@ -39,6 +39,7 @@ BAD_NAMES = [
     b"C:\\dir\\",
     b"caf\xe9 \xff\xfe",
     b'"',
+    b'{"a": 1}, {"name": "x"}',
 ]
 
 
@@ -263,3 +264,42 @@ def test_a_damaged_file_never_gives_a_traceback(cli, tmp_path, mutate):
         (tmp_path / "bad.json").write_bytes(mutate(good.read_bytes(), random.Random(seed)))
         done = cli("compare", "good.json", "bad.json", "--allow-mismatch", "--json", "out.json")
         assert done.code in (0, 1, 2, 3), (seed, done.err)
+
+
+@pytest.mark.parametrize("victim", ["nvjet_tst_1_TNT", "once"])
+def test_an_overrun_across_idle_time_is_no_regression(tmp_path, victim):
+    def host_bound(path, stretch):
+        trace = Trace(device=MI300X)
+        for call in range(10):
+            for name in ("nvjet_tst_1_TNT", *(["once"] * (call == 5))):
+                trace.mm(64, len(name), 64, 5.5, name, at=trace.gpu + 60)
+        next(e for e in trace.events if e["name"] == victim)["dur"] += stretch
+        return trace.write(path)
+
+    sides = host_bound(tmp_path / "a.json", 0), host_bound(tmp_path / "b.json", 90)
+    assert gemmgate.compare(*sides).verdict == "pass"
+
+
+def test_dropped_collectives_add_no_compute_time(tmp_path):
+    def collective(trace, step, layer):
+        trace.host += 1
+        trace.all_reduce(trace.gpu, trace.gpu + 3000, size=1)
+
+    whole, holed = (model(extra=collective, trace=Trace(0, 1)) for _ in range(2))
+    gone = [e for e in holed.events if e["name"].startswith("nccl")][1:-1:2]
+    holed.events = [e for e in holed.events if e not in gone]
+    sides = whole.write(tmp_path / "a.json"), holed.write(tmp_path / "b.json")
+    assert gemmgate.compare(*sides).verdict == gemmgate.compare(*sides[::-1]).verdict == "pass"
+
+
+def test_kernels_lost_on_both_sides_do_not_hide_extra_calls(tmp_path):
+    def again(trace, step, layer):
+        trace.mm(4096, 3, 4096, 300, "nvjet_tst_3_TNT")
+
+    traces = {"a": model(), "b": model(extra=again)}
+    for trace in traces.values():
+        for _ in range(25):
+            trace.events.remove(trace.op("aten::softmax", "softmax", 80))
+    sides = [trace.write(tmp_path / f"{name}.json") for name, trace in traces.items()]
+    first = gemmgate.compare(*sides, only="gemm").findings[0]
+    assert (first.status, first.n, first.cause) == ("regressed", 3, "call_count")

@@ -9,7 +9,7 @@ from gemmgate.analysis.attribution.calls import calls_and_cases
 from gemmgate.analysis.attribution.capture import Graph, apply_capture
 from gemmgate.analysis.attribution.comms import comm_rows
 from gemmgate.analysis.attribution.cpu import cpu_events
-from gemmgate.analysis.attribution.gpu import gpu_events, launch_losses, window
+from gemmgate.analysis.attribution.gpu import gpu_events, lost_calls, lost_launches, window
 from gemmgate.analysis.attribution.timeline import count_steps, step_times
 from gemmgate.analysis.names import match_names
 from gemmgate.model.errors import file_error
@@ -25,13 +25,16 @@ def attribute(trace: Trace, *, keep_left_over: bool = False, graphs: Sequence[Gr
     if trace.gpu.height:
         gpu = trace.gpu if keep_left_over else window(trace)
         events = gpu_events(trace, gpu)
-        source |= {"left_over": trace.gpu.height - gpu.height, **launch_losses(trace)}
+        lost = lost_launches(trace)
+        source["left_over"] = trace.gpu.height - gpu.height
+        source["dropped_launches"] = lost.height - int(lost["late"].sum())
+        losses = lost_calls(trace, lost, events)
         if graphs:
             events, gemms, problems = apply_capture(events, gemms, graphs)
             notices += tuple(Notice("capture_mismatch", f"{trace.path}: {p}") for p in problems)
     else:
         _check_cpu_only(trace)
-        events = cpu_events(trace)
+        events, losses = cpu_events(trace), from_rows("lost_calls", [])
         source |= {"device": "CPU", "timer": CPU_TIMER}
     calls, cases, unshaped = calls_and_cases(events, gemms)
     times = step_times(events)
@@ -57,6 +60,7 @@ def attribute(trace: Trace, *, keep_left_over: bool = False, graphs: Sequence[Gr
         "cases": cases,
         "calls": calls,
         "kernel_totals": conform("kernel_totals", totals.sort("step", "kernel", "category")),
+        "lost_calls": losses,
         "step_times": times,
         "comms": comm_rows(events, trace),
     }
@@ -65,9 +69,15 @@ def attribute(trace: Trace, *, keep_left_over: bool = False, graphs: Sequence[Gr
         "rank": trace.rank,
         "versions": dict(trace.versions),
         "synthetic": trace.synthetic,
+        "vendor": _vendor(trace),
         "unshaped": unshaped,
     }
     return Run(samples, origin, notices)
+
+
+def _vendor(trace: Trace) -> str | None:
+    cuda = match_names(trace.launches["name"], lambda name: name.startswith("cu")).any()
+    return "AMD" if trace.rocm else "NVIDIA" if cuda else None
 
 
 def _check_cpu_only(trace: Trace) -> None:

@@ -8,6 +8,7 @@ from gemmgate.analysis.attribution.steps import step_at
 from gemmgate.analysis.intervals import END, START, innermost
 from gemmgate.analysis.names import map_names, match_names
 from gemmgate.model.kernel_names import kernel_category, rules_out_gemm
+from gemmgate.model.schema import from_rows
 from gemmgate.model.trace import Trace
 
 is_kernel_launch = re.compile(r"Launch\w*Kernel|KernelLaunch").search
@@ -113,15 +114,32 @@ def capturing(launches: pl.DataFrame) -> pl.Series:
     return launches.select(pl.when(begins > ends).then(begins)).to_series()
 
 
-def launch_losses(trace: Trace) -> dict[str, int]:
-    """Counts of the kernel launches that have no GPU event."""
+def lost_launches(trace: Trace) -> pl.DataFrame:
+    """The kernel launches that have no GPU event. `late` ones came after the last that has."""
     launches = trace.launches
     ran = launches["correlation"].is_in(trace.gpu["correlation"].implode()).fill_null(True)
     lost = match_names(launches["name"], is_kernel_launch) & ~ran
-    if lost.any():
-        launches = launches.with_columns(ran=ran, lost=lost).sort("start_ns")
-        launches = launches.filter(capturing(launches).is_null())
-        last = launches.filter("ran")["start_ns"].max() or 0
-        late = launches.filter("lost")["start_ns"] > last
-        return {"dropped_launches": int((~late).sum()), "unfinished_launches": int(late.sum())}
-    return {"dropped_launches": 0, "unfinished_launches": 0}
+    if not lost.any():
+        return launches.clear().with_columns(late=False)
+    launches = launches.with_columns(ran=ran, lost=lost).sort("start_ns")
+    launches = launches.filter(capturing(launches).is_null())
+    return launches.filter("lost").with_columns(
+        late=(launches.filter("ran")["start_ns"].max() or 0) < START
+    )
+
+
+def lost_calls(trace: Trace, lost: pl.DataFrame, events: pl.DataFrame) -> pl.DataFrame:
+    """The `lost_calls` table: calls that the host made, and of which no kernel was recorded."""
+    if lost.is_empty():
+        return from_rows("lost_calls", [])
+    lost = lost.with_columns(
+        step=step_at(trace.ops, lost["start_ns"]), **owners(trace, lost, lost["late"].is_null())
+    )
+    call = pl.col("call")
+    whole = call.is_null() | (call.is_first_distinct() & ~call.is_in(events["call"].implode()))
+    rows = []
+    for step, op, index, count in lost.filter(whole).group_by("step", "op", "gemm").len().rows():
+        gemm = None if index is None else trace.gemms[index]
+        case = op if gemm is None else gemm.gemm and gemm.gemm.case_row(gemm.op)["case"]
+        rows.append({"step": step, "case": case, "calls": count})
+    return from_rows("lost_calls", rows).sort("step", "case", "calls")

@@ -113,6 +113,8 @@ class Watcher:
         self._worked = False  # inside the outermost module that is running
         self._trains = False  # an optimizer has been made, so the warm-up need not be recorded
         self._repeating = False
+        self._preparing = False
+        self._gave_way = False  # to the program's own profiler: two at once crash PyTorch
         self._libraries: list[Any] = []
         self._module_hooks: list[Any] = []
 
@@ -143,6 +145,16 @@ class Watcher:
                 self._next_optimizer_step()
 
         self._torch.optim.Optimizer.__init__ = construct_and_note
+        prepare = self._torch.autograd.profiler.profile._prepare_trace
+
+        def give_way(profiler: Any) -> None:
+            if not self._preparing and not self._gave_way:
+                print("gemmgate: recording ends, as the program starts a profiler", file=sys.stderr)
+                self._close()
+                self._gave_way = True
+            prepare(profiler)
+
+        self._torch.autograd.profiler.profile._prepare_trace = give_way
 
     def _watch(self, library: Any, op: Any) -> None:
         """BackendSelect is on every call's way, and no backend's own kernel lives there."""
@@ -193,12 +205,11 @@ class Watcher:
             self._module_hooks.pop().remove()
 
     def _open(self, start: bool) -> None:
-        if self._recording:
+        if self._recording or self._gave_way:
             return
-        if self._torch.autograd._profiler_enabled():
-            print("gemmgate: the program runs a profiler of its own", file=sys.stderr)
-            return
+        self._preparing = True
         self._recording = Recording(self._torch, self._folder)
+        self._preparing = False
         self._openings += 1
         if start:
             self._recording.start()

@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import time
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,7 +66,7 @@ def run_sweep(sweep: Sweep, report: Callable[[str], None]) -> list[dict[str, Any
     if shutil.which(program) is None:
         raise GemmgateError(f"{program}: no such program. To run a script, put python before it")
     _claim_folder(sweep)
-    records = []
+    records, fresh = [], 0
     for number, point in enumerate(sweep.points, start=1):
         lead = f"[{number}/{len(sweep.points)}] {point.folder}"
         record = _read(sweep.folder / point.folder / POINT_RECORD)
@@ -73,11 +74,20 @@ def run_sweep(sweep: Sweep, report: Callable[[str], None]) -> list[dict[str, Any
             report(f"{lead}: already done")
         else:
             report(f"{lead}: running")
-            record = _run_point(sweep, point)
+            record, fresh = _run_point(sweep, point), fresh + 1
             log = sweep.folder / point.folder / LOG
             outcome = f"FAILED, {record['reason']}. See {log}" if record["reason"] else "done"
             report(f"{lead}: {outcome} ({record['seconds']:.0f} s)")
         records.append(record)
+    if not fresh:
+        report(
+            f"warning: nothing ran, since {sweep.folder} is complete. To record again, delete it"
+        )
+    elif (
+        len({json.dumps(record.get("scripts")) for record in records if record["status"] == "done"})
+        > 1
+    ):
+        report("warning: the program's scripts changed between the points of this sweep")
     return records
 
 
@@ -139,6 +149,11 @@ def _run_point(sweep: Sweep, point: Point) -> dict[str, Any]:
         "repeat": point.repeat,
         "variables": dict(point.variables),
         "command": command,
+        "scripts": {
+            word: f"{zlib.crc32(Path(word).read_bytes()):08x}"
+            for word in sweep.command
+            if word.endswith((".py", ".sh")) and os.access(word, os.R_OK) and Path(word).is_file()
+        },
         "seconds": round(time.monotonic() - started, 3),
         "host": socket.gethostname(),
         "environment": {
@@ -148,7 +163,10 @@ def _run_point(sweep: Sweep, point: Point) -> dict[str, Any]:
         },
     }
     write_atomic(scratch / POINT_RECORD, json.dumps(record, indent=1) + "\n")
-    shutil.rmtree(home, ignore_errors=True)  # an earlier failure
+    for path in home.glob("[!.]*"):  # what the user left beside an earlier failure's log
+        if not (scratch / path.name).exists():
+            path.rename(scratch / path.name)
+    shutil.rmtree(home, ignore_errors=True)
     scratch.rename(home)
     return record
 

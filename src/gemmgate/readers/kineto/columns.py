@@ -160,7 +160,7 @@ def _extend(column: "array[int]", values: list[Any]) -> None:
         column.fromlist(values)
     except (TypeError, OverflowError):
         digits = [str(value).removesuffix(".0") for value in values]
-        column.fromlist([int(d) % 2**63 if d.isdecimal() and len(d) < 40 else 0 for d in digits])
+        column.fromlist([int(d) % 2**63 if d.isdecimal() and len(d) < 40 else -1 for d in digits])
 
 
 def decode_file(

@@ -11,7 +11,7 @@ NULL = Raw(b"null")
 
 
 class GpuArgs(Struct, gc=False):
-    correlation: Any = 0
+    correlation: Any = -1
     grid: Raw = NULL
     collective: Any = field(default=None, name="Collective name")
     dtype: Any = None
@@ -35,7 +35,7 @@ class OpArgs(GpuArgs, gc=False):
 
 
 class LaunchArgs(Struct, gc=False):
-    correlation: Any = 0
+    correlation: Any = -1
     kernel: Raw = NULL
 
 

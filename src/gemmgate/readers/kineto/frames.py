@@ -97,7 +97,9 @@ def _frame(
     if block.dur:
         columns["dur_ns"] = _nanoseconds(block.dur)
     if block.correlation:
-        columns["correlation"] = _integers(block.correlation).replace(0, None)
+        ids = _integers(block.correlation)
+        # ROCm gives the id 0 to many events that have none.
+        columns["correlation"] = ids.replace([-1, 0] if (ids == 0).sum() > 1 else [-1], None)
     if block.gemm:
         columns["gemm"] = _sparse(rows, {row: gemm_ids[at] for row, at in block.gemm.items()})
     if block.comm:

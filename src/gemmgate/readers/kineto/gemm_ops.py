@@ -172,6 +172,8 @@ def _search(
                 fits.append((index, a, b))
     if "add" in name and 0 in inputs and len(inputs[0].dims) >= 2:
         fits.sort(key=lambda fit: fit[0] != 1)  # the first matrix is the one that is added
+    if not fits and len(matrices) == 2:  # the output is not among the inputs
+        return matrices[0], matrices[1]
     return fits[0][1:] if fits else None
 
 
@@ -208,7 +210,7 @@ def _implied_output(name: str, dtype: str | None) -> str | None:
 def _epilogue(name: str, op: _Op, bias: _Tensor | None, values: dict[int, Any]) -> str | None:
     if name == "aten::_addmm_activation":
         return "bias_gelu" if str(values.get(5)) == "True" else "bias_relu"
-    if bias is None:
+    if bias is None or 0 in bias.dims:
         return "bias" if op.bias == 0 or (op.search and "addmm" in name) else None
     return "bias" if math.prod(bias.dims[:-1]) == 1 else "add"
 

@@ -30,7 +30,7 @@ def repair_object(raw: bytes) -> dict[str, Any] | None:
             value = json.loads(
                 _BARE_VALUE.sub(_null, mended), strict=False, parse_constant=lambda _: None
             )
-        except ValueError:
+        except (ValueError, RecursionError):
             continue
         return value if isinstance(value, dict) else None
     return None

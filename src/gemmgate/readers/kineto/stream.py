@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ MAX_METADATA_BYTES = 64 << 20
 #: Between two events. Group 1 starts at the second.
 BOUNDARY = re.compile(rb'\}\s*,\s*(\{)\s*"(?:ph|name|cat|args|ts|pid|tid|dur|bp)"\s*:')
 _ARRAY_END = re.compile(rb'\}(?=\s*,?\s*\]\s*(?:,\s*"|\}|$))')
+_BOUNDARIES_TRIED = 3
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
 _FILLER = re.compile(r"[ \t\r\n,]*")
 _AFTER_EVENT = re.compile(r"\s*(?:(?P<next>,\s*[{\]]|\])|,?[\s\0]*$)")
@@ -166,10 +168,14 @@ class EventStream:
             # A cut event may hold a list of objects that look like events, but none past the cut.
             if not self._at_end and not BOUNDARY.search(self._buffer, max(start, position - 1)):
                 return None
-        found = BOUNDARY.search(self._buffer, start)
+        # A damaged name may itself hold what looks like a boundary.
+        found = list(islice(BOUNDARY.finditer(self._buffer, start), _BOUNDARIES_TRIED))
         if self._at_end and (closing := _ARRAY_END.search(self._buffer, start)):
-            found = closing if not found or closing.start() < found.start() else found
-        return found.start() + 1 if found else None
+            found.append(closing)
+        ends = sorted(match.start() + 1 for match in found)
+        mendable = (end for end in ends if repair_event(self._buffer[start:end]))
+        sure = ends and (self._at_end or len(ends) == _BOUNDARIES_TRIED)
+        return next(mendable, ends[0] if sure else None)
 
     def _take_events(self, spans: list[tuple[int, int]]) -> None:
         """Consume these events, halving the list until each damaged one stands alone."""

@@ -51,7 +51,9 @@ def headline(comparison: Comparison) -> str:
         lead = "nothing got slower" + (" than allowed" if excused else "")
         lead = "no slowdown is proven" if summary["suspect"] else lead
         return lead + (f" ({', '.join(extra)})" if extra else "")
-    slower = [f for f in failing if f.change is not None and f.kind != "metric"]
+    slower = [
+        f for f in failing if None not in (f.base, f.new) and f.unit == "us" and f.kind != "metric"
+    ]
     kinds = Counter(f.kind for f in slower if f.kind in _NOUNS and not f.explained)
     subjects = [cells.counted(kinds[kind], noun) for kind, noun in _NOUNS.items() if kinds[kind]]
     if len(ranks := {f.case for f in slower if f.kind == "rank"}) == 1:
