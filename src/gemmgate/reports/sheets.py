@@ -79,7 +79,7 @@ def _pivots(tables: Mapping[str, pl.DataFrame]) -> dict[str, pl.DataFrame]:
     }
     return {
         name: configs.select(columns).transpose(
-            include_header=True, header_name="(figure)", column_names=configs["config"].to_list()
+            include_header=True, header_name="", column_names=configs["config"].to_list()
         )
         for name, columns in views.items()
     }

@@ -55,6 +55,11 @@ def cautions(base: Side, new: Side) -> Iterator[Notice]:
         if _values(other, "device") and not _values(side, "device"):
             message = f"{side.run.label} does not name its device, which may differ"
             yield Notice("unknown_device", message)
+    if all("bench_results" in side.run.samples for side in (base, new)):
+        before, after = (set(s.table("bench_results")["threads"].drop_nulls()) for s in (base, new))
+        if before and after and before != after:
+            message = f"threads differ: {_listed(before)} in the baseline, {_listed(after)} now"
+            yield Notice("threads", message)
 
 
 def _single(side: Side) -> bool:

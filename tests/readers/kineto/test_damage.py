@@ -303,3 +303,11 @@ def test_kernels_lost_on_both_sides_do_not_hide_extra_calls(tmp_path):
     sides = [trace.write(tmp_path / f"{name}.json") for name, trace in traces.items()]
     first = gemmgate.compare(*sides, only="gemm").findings[0]
     assert (first.status, first.n, first.cause) == ("regressed", 3, "call_count")
+
+
+def test_a_last_step_whose_kernels_never_ran_is_no_extra_work(tmp_path):
+    stopped = model(steps=5)
+    gone = [event for event in stopped.events if event["cat"] == "kernel"][-25:]
+    stopped.events = [event for event in stopped.events if event not in gone]
+    sides = model().write(tmp_path / "a.json"), stopped.write(tmp_path / "b.json")
+    assert {finding.status for finding in gemmgate.compare(*sides).findings} == {"unchanged"}

@@ -10,7 +10,7 @@ from gemmgate.analysis.attribution.capture import Graph, apply_capture
 from gemmgate.analysis.attribution.comms import comm_rows
 from gemmgate.analysis.attribution.cpu import cpu_events
 from gemmgate.analysis.attribution.gpu import gpu_events, lost_calls, lost_launches, window
-from gemmgate.analysis.attribution.timeline import count_steps, step_times
+from gemmgate.analysis.attribution.timeline import count_steps, is_full_step, step_times
 from gemmgate.analysis.names import match_names
 from gemmgate.model.errors import file_error
 from gemmgate.model.run import Notice, Run
@@ -38,6 +38,8 @@ def attribute(trace: Trace, *, keep_left_over: bool = False, graphs: Sequence[Gr
         source |= {"device": "CPU", "timer": CPU_TIMER}
     calls, cases, unshaped = calls_and_cases(events, gemms)
     times = step_times(events)
+    if count_steps(times):  # a step of which next to nothing was recorded is not counted at all
+        losses = losses.join(times.filter(is_full_step()), on="step", how="semi")
     whole_us = events.select(((pl.col("dur_ns") % 1000) == 0).all()).item()
     source |= {
         "path": trace.path,
