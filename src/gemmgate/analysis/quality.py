@@ -7,6 +7,7 @@ import polars as pl
 from gemmgate.model.devices import model_name
 from gemmgate.model.run import Notice, Run
 from gemmgate.model.sweep import format_ranks
+from gemmgate.model.trace import GPU_TIMER
 
 # A count in `sources`: its warning code, and what to say of it.
 _COUNTS = {
@@ -85,6 +86,8 @@ def quality_remarks(run: Run) -> list[Notice]:
         remarks.append(Notice("mixed_devices", f"the files are from {' and '.join(devices)}"))
     if run.kind == "trace" and (share := run.summary["unshaped_gemm_share"]):
         ways = [_GET_SHAPES[why] for why in run.origin.get("unshaped", ()) if why in _GET_SHAPES]
+        if run.summary["timer"] != GPU_TIMER:
+            ways = ["record with PyTorch's profiler"]
         advice = f". For their shapes, {'; or '.join(ways)}" if ways else ""
         amount = f"{share:.0%}" if share >= 0.01 else "under 1%"
         message = f"{amount} of compute time is GEMMs known only by kernel name; they still gate"

@@ -121,7 +121,7 @@ def _configs(job: _Job, base: Run, new: Run, label: str) -> Iterator[tuple[Side,
     for absent, name in ((before - after, "candidate"), (after - before, "baseline")):
         for config in sorted(absent, key=natural_key):
             job.mismatch(label, config, Notice("configs", f"the {name} lacks the config {config}"))
-            for reason in mismatches.truncations(Side(base, config), Side(new, config)):
+            for reason in mismatches.unreadable(Side(base, config), Side(new, config)):
                 job.mismatch(label, config, reason, waivable=False)
     if len(before) == 1 == len(after) and job.settings.allow_mismatch:
         yield Side(base, before.pop()), Side(new, after.pop())
@@ -135,7 +135,7 @@ def _configs(job: _Job, base: Run, new: Run, label: str) -> Iterator[tuple[Side,
 
 
 def _match(job: _Job, base: Side, new: Side, label: str) -> Match | None:
-    blocked = [job.mismatch(label, new.config, r, False) for r in mismatches.truncations(base, new)]
+    blocked = [job.mismatch(label, new.config, r, False) for r in mismatches.unreadable(base, new)]
     blocked += [job.mismatch(label, new.config, r) for r in mismatches.differences(base, new)]
     if any(blocked):
         return None

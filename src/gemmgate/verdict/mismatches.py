@@ -9,12 +9,15 @@ from gemmgate.model.sweep import format_ranks
 from gemmgate.verdict.sides import Side
 
 
-def truncations(base: Side, new: Side) -> Iterator[Notice]:
+def unreadable(base: Side, new: Side) -> Iterator[Notice]:
     """These stand even under `--allow-mismatch`."""
     paths = [path for side in (base, new) for path in side.sources.filter("truncated")["path"]]
     if paths:
         more = f" (and {len(paths) - 1} more)" if len(paths) > 1 else ""
         yield Notice("truncated", f"{paths[0]}{more} is cut short. Record or copy it again")
+    for side in (base, new):
+        if not side.cases and side.table("lost_calls").height:
+            yield Notice("unreadable_times", f"{side.run.label} has no time that can be read")
 
 
 def differences(base: Side, new: Side) -> Iterator[Notice]:

@@ -39,13 +39,12 @@ def counter_run(recording: Recording, timer: str) -> Run:
         "base_ns": 0,
         "workload": True,
         "truncated": recording.truncated,
-        # The verdict makes up for these, or the other side would seem to have extra calls.
-        "unfinished_launches": dispatches.height - timed.height,
     }
     samples = {
         "sources": from_rows("sources", [source]),
         "cases": cases,
         "calls": conform("calls", calls, {**SCHEMAS["calls"], **_FILTERED}),
+        "lost_calls": _untimed(dispatches),
         "kernel_totals": conform("", totals, {**SCHEMAS["kernel_totals"], **_FILTERED}),
         "counters": conform("counters", dispatches, DISPATCH_SCHEMA).with_columns(figures),
         "machines": machines,
@@ -67,6 +66,13 @@ def _cases(timed: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     cases = from_rows("cases", rows)
     named = distinct.select("kernel", "grid").with_columns(cases["case"])
     return cases, timed.join(named, on=["kernel", "grid"], nulls_equal=True, maintain_order="left")
+
+
+def _untimed(dispatches: pl.DataFrame) -> pl.DataFrame:
+    """The verdict makes up for these, or the other side would seem to have extra calls."""
+    untimed = dispatches.filter(pl.col("dur_ns").is_null()).select(*DISPATCH)
+    _, named = _cases(untimed.with_columns(category=None, calls=1))
+    return conform("", named.drop("kernel"), {**SCHEMAS["lost_calls"], **_FILTERED})
 
 
 def _machines(recording: Recording) -> tuple[pl.DataFrame, list[Notice]]:

@@ -15,7 +15,7 @@ def section(runs: Sequence[Run]) -> Section:
             "run": run.label,
             "device": " and ".join(run.summary.get("devices", ())) or None,
             **{key: run.summary.get(key) for key in ("timer", "ranks", "repeats", "steps")},
-            "attributed": run.summary.get("attributed_share"),
+            "attributed": run.summary.get("attributed_share") if run.kind == "trace" else None,
             "versions": ", ".join(f"{k} {v}" for k, v in run.origin.get("versions", {}).items())
             or None,
             "commit": str(run.origin.get("commit") or "")[:12] or None,
