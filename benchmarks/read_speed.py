@@ -75,7 +75,9 @@ def main():
         speed = (
             "" if name in ("--help", "analyze -o, 1 GB") else f"{reference / cost.seconds:6.2f}x"
         )
-        print(f"{name:<26}{cost.seconds:7.2f} s {cost.megabytes:7.0f} MB {speed}")
+        # A process that small inherits a larger peak from this one.
+        memory = "" if name == "--help" else f"{cost.megabytes:.0f} MB"
+        print(f"{name:<26}{cost.seconds:7.2f} s {memory:>10} {speed}")
     return finish(
         {
             "4 times as fast as json.load": reference / costs["analyze -o"].seconds >= 4,

@@ -79,6 +79,7 @@ class Plan:
     inputs: tuple[str, ...]
     data: tuple[tuple[str, Shape], ...]
     one_control: bool  # constant inputs, which are only a control, run on the first data alone
+    in_turns: bool  # with no choice made at all, each mode and input takes just one of the data
     sizes: tuple[int, ...]  # bytes to time at; none leaves the choice to the device
     timing: bool
     ranks: int
@@ -94,13 +95,18 @@ class Plan:
             for op, (dtype, shape), mode, inputs in itertools.product(
                 self.ops, self.data, self.modes, self.inputs
             )
-            if inputs == "varying" or not self.one_control or (dtype, shape) == self.data[0]
+            if self._runs(mode, inputs, self.data.index((dtype, shape)))
         ]
         return [
             *(check for check in checks if check.mode != "graph"),
             *(Sweep(op, self.data[0][0]) for op in self.ops if self.timing),
             *(check for check in checks if check.mode == "graph"),
         ]
+
+    def _runs(self, mode: str, inputs: str, data: int) -> bool:
+        if self.in_turns:
+            return data == (MODES.index(mode) + INPUTS.index(inputs)) % len(self.data)
+        return inputs == "varying" or not self.one_control or data == 0
 
     def command(self, impl: str, task: Check | Sweep) -> str:
         """The command line that runs only this task again."""
@@ -154,6 +160,7 @@ def make_plan(
         inputs=_chosen(inputs, "--inputs", INPUTS),
         data=tuple(dict.fromkeys(data)),
         one_control=not (dtypes or shapes or inputs),
+        in_turns=not (impls or ops or modes or dtypes or shapes or inputs),
         sizes=tuple(sorted({_size(text) for text in sizes})),
         timing=timing,
         ranks=ranks,
