@@ -57,7 +57,8 @@ def read_settings(path: Path) -> Settings:
 
 
 def _text(path: Path) -> str:
-    return read_text(path, limit=16 << 20)
+    # Text pasted from a web page brings no-break spaces, which no editor shows.
+    return read_text(path, limit=16 << 20).replace("\xa0", " ")
 
 
 def _expect(value: Any, key: str, kind: type, words: str) -> Any:

@@ -57,7 +57,7 @@ def test_a_name_that_breaks_the_json_is_mended_and_counted(tmp_path, clean, name
 
 
 @pytest.mark.parametrize(
-    "value", [b"N/A", b"nan", b"-nan", b"inf", b"-inf", b"NaN", b"", b"[1, nan]"]
+    "value", [b"N/A", b"nan", b"-nan", b"inf", b"-inf", b"NaN", b"", b"[1, nan]", b"[1,]"]
 )
 def test_a_bare_or_absent_value_is_null(tmp_path, clean, value):
     path = tmp_path / "damaged.json"

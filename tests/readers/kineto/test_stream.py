@@ -82,6 +82,10 @@ SPELLINGS = {
     "gzip named .json": lambda doc: gzip.compress(json.dumps(doc).encode()),
     "multi-member gzip": lambda doc: _members(json.dumps(doc).encode()),
     "utf-16": lambda doc: json.dumps(doc).encode("utf-16"),
+    "floats": lambda doc: json.dumps(json.loads(json.dumps(doc), parse_int=float)).encode(),
+    "quoted": lambda doc: json.dumps(
+        json.loads(json.dumps(doc), parse_int=str, parse_float=str)
+    ).encode(),
     "trailing comma": lambda doc: (json.dumps(doc)[:-2] + ",\n]}").encode(),
 }
 

@@ -18,6 +18,7 @@ from gemmgate.readers.kineto.events import (
     GpuArgs,
     LaunchArgs,
     OpArgs,
+    count,
 )
 from gemmgate.readers.kineto.gemm_ops import is_gemm_op
 from gemmgate.readers.kineto.stream import EventStream, Progress
@@ -159,8 +160,7 @@ def _extend(column: "array[int]", values: list[Any]) -> None:
     try:
         column.fromlist(values)
     except (TypeError, OverflowError):
-        digits = [str(value).removesuffix(".0") for value in values]
-        column.fromlist([int(d) % 2**63 if d.isdecimal() and len(d) < 40 else -1 for d in digits])
+        column.fromlist([-1 if number is None else number for number in map(count, values)])
 
 
 def decode_file(

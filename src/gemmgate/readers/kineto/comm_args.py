@@ -11,10 +11,10 @@ import msgspec
 
 from gemmgate.model.collective import collective_op
 from gemmgate.model.dtypes import canonical_dtype
+from gemmgate.readers.kineto.events import OpArgs, count
 
 if TYPE_CHECKING:
     from gemmgate.model.trace import CommInfo
-    from gemmgate.readers.kineto.events import OpArgs
 
 _COMM_OP = re.compile(
     r"record_param_comms|(nccl|rccl|gloo|xccl):\w+.*|symm_mem::\w+"
@@ -34,31 +34,31 @@ def parse_comm(name: str, args: OpArgs) -> CommInfo:
     dims, types, concrete = (_list(raw) for raw in (args.dims, args.types, args.concrete))
     first = next((index for index, shape in enumerate(dims) if shape), 0)
     dtype = canonical_dtype(str(types[first])) if first < len(types) else None
-    seq, handle, group_rank, size = _count(args.seq), args.group_id, None, _count(args.group_size)
+    seq, handle, group_rank, size = count(args.seq), args.group_id, None, count(args.group_size)
     if name == "record_param_comms":
         # Its inputs are [tensors,] sequence number, group, rank in the group, ..., group size.
         values = concrete[1:] if types[:1] == ["TensorList"] else concrete
         if len(values) >= 6:
-            seq = _count(values[0]) if seq is None else seq
+            seq = count(values[0]) if seq is None else seq
             handle = values[1] or None if handle is None else handle
-            group_rank = _count(values[2])
+            group_rank = count(values[2])
             size = size or (
-                _count(values[8 if len(values) > 8 else -1]) if len(values) > 6 else None
+                count(values[8 if len(values) > 8 else -1]) if len(values) > 6 else None
             )
     members = re.match(r"\s*\[\s*(\d{1,9})", str(args.group_ranks))
-    elements = _count(args.in_elements)
+    elements = count(args.in_elements)
     if elements is None and dims and (dims[first] or dtype):
         elements = _elements(dims[first])
     return CommInfo(
         op=collective_op(str(args.collective or name.rpartition(":")[2])),
         dtype=canonical_dtype(str(args.dtype)) or dtype,
         in_elements=elements,
-        out_elements=_count(args.out_elements),
+        out_elements=count(args.out_elements),
         group=str(args.group) if args.group not in (None, "") else None,
         local_group=None if handle is None else str(handle),
         group_size=size if size and size < 2**31 else None,
         group_rank=group_rank,
-        first_rank=int(members[1]) if members else _count(args.first_rank),
+        first_rank=int(members[1]) if members else count(args.first_rank),
         seq=seq,
     )
 
@@ -71,16 +71,11 @@ def _list(raw: msgspec.Raw) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def _count(value: Any) -> int | None:
-    text = str(value)
-    return int(text) if text.isdecimal() and len(text) < 18 else None
-
-
 def _elements(shape: Any) -> int | None:
     """Of one tensor, or of a list of them."""
     if not isinstance(shape, list):
         return None
-    if all(type(size) is int for size in shape):
-        return _count(math.prod(shape))
+    if None not in (sizes := [count(size) for size in shape]):
+        return count(math.prod(size or 0 for size in sizes))
     parts = [_elements(part) for part in shape]
-    return None if None in parts else _count(sum(part or 0 for part in parts))
+    return None if None in parts else count(sum(part or 0 for part in parts))

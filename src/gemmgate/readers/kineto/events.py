@@ -138,3 +138,9 @@ class EventDecoder:
                 elif isinstance(cat, str) and len(self._skips) < _MAX_SKIPS:
                     self._skips |= {cat}
         return events
+
+
+def count(value: Any) -> int | None:
+    """A whole number that is not negative, also if a tool has rewritten it as "8" or 8.0."""
+    text = str(value).removesuffix(".0")
+    return int(text) if text.isdecimal() and len(text) < 20 and int(text) < 2**62 else None

@@ -9,6 +9,7 @@ from typing import Any
 
 from gemmgate.model.dtypes import ITEM_BYTES, canonical_dtype
 from gemmgate.model.gemm import Gemm
+from gemmgate.readers.kineto.events import count
 
 
 @dataclass(frozen=True)
@@ -131,8 +132,8 @@ def _tensors(dims: Any, strides: Any, types: Any) -> dict[int | None, _Tensor]:
         return values[index] if isinstance(values, list) and index < len(values) else None
 
     def whole(values: Any) -> tuple[int, ...] | None:
-        sound = isinstance(values, list) and all(type(v) is int and 0 <= v < 2**62 for v in values)
-        return tuple(values) if sound else None
+        counts = [count(value) for value in values] if isinstance(values, list) else [None]
+        return None if None in counts else tuple(number or 0 for number in counts)
 
     found: dict[int | None, _Tensor] = {}
     for index in range(len(dims) if isinstance(dims, list) else 0):

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from gemmgate.model.devices import identify_amd
+from gemmgate.readers.kineto.events import count
 
 _VERSIONS = (
     "cuda_runtime_version",
@@ -77,9 +78,8 @@ def _mappings(value: Any) -> list[Mapping[str, Any]]:
 
 
 def _whole(value: Any, limit: int = 2**24) -> int | None:
-    if isinstance(value, str) and value.isdecimal() and len(value) < 20:
-        value = int(value)
-    return value if type(value) is int and 0 <= value < limit else None
+    number = count(value)
+    return number if number is not None and number < limit else None
 
 
 def _printable(value: Any) -> str:

@@ -15,7 +15,7 @@ _STRING_VALUE = re.compile(rf'({_KEY}\s*)"(.*?)"(?=\s*(?:,\s*{_KEY}|\}}\s*(?:[,}
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _BARE_VALUE = re.compile(
     rf"{_STRING}|(?P<bare>(?<=[:,\[])\s*[-+]?(?:N/A|nan(?:\(\w+\))?|inf(?:inity)?)(?=\s*[,}}\]]))"
-    r"|(?P<absent>:\s*(?=[,}]))",
+    r"|(?P<absent>:\s*(?=[,}]))|(?P<comma>,(?=\s*[}\]]))",
     re.I | re.S,
 )
 _EVENT_KEY = re.compile(r'"(ph|cat|pid|tid|ts|dur|args|traceEvents|schemaVersion)"\s*:')
@@ -64,4 +64,4 @@ def _escape(match: re.Match[str]) -> str:
 
 
 def _null(match: re.Match[str]) -> str:
-    return {"bare": "null", "absent": ": null"}.get(match.lastgroup or "", match[0])
+    return {"bare": "null", "absent": ": null", "comma": ""}.get(match.lastgroup or "", match[0])
