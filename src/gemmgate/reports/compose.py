@@ -37,7 +37,7 @@ def compose(result: Run | Comparison, full: bool) -> Report:
             return Report(
                 "FAIL",
                 "bad",
-                f"{failures} failed in {result.label}",
+                f"{failures} failed ({result.label})",
                 subtitle,
                 sections,
                 result.warnings,

@@ -39,7 +39,8 @@ def _print_report(console: Console, report: Report) -> None:
         [_text(badge, f"bold reverse {_STYLES[report.tone]}"), _text(" ")] if report.badge else []
     )
     console.print(RichText.assemble(*lead, _text(report.headline, "bold")), soft_wrap=True)
-    console.print(_text(report.subtitle, "dim"), soft_wrap=True)
+    if report.subtitle:
+        console.print(_text(report.subtitle, "dim"), soft_wrap=True)
     for section in report.sections:
         console.print()
         title: str | None = section.title

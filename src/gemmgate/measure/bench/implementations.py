@@ -1,7 +1,6 @@
 """Turns each `--impl` into a call on a case's operands."""
 
 import importlib
-import importlib.util
 import inspect
 import os
 import sys
@@ -20,6 +19,7 @@ from gemmgate.measure.device import Call, Device
 from gemmgate.measure.kernels import cpu, tilelang_gemm, triton_gemm
 from gemmgate.measure.kernels.compiler import host_compiler
 from gemmgate.measure.operands import Operands, Unsupported
+from gemmgate.measure.user_code import import_source
 from gemmgate.model.errors import GemmgateError, require_extra, unknown_name
 from gemmgate.model.gemm import Gemm
 
@@ -134,7 +134,7 @@ def _tilelang(spec: Spec, device: Device) -> Implementation:
 def _user(spec: Spec, device: Device) -> Implementation:
     source, _, name = spec.text.partition(":")
     try:
-        module = _import(source)
+        module = import_source(source)
     except (Exception, SystemExit) as error:
         raise GemmgateError(
             f"--impl {spec.text}: cannot import {source} ({type(error).__name__}: {error}). "
@@ -160,19 +160,6 @@ def _user(spec: Spec, device: Device) -> Implementation:
     package = module.__name__.partition(".")[0]
     version = getattr(sys.modules.get(package), "__version__", None)
     return Implementation(bind, versions={package: str(version)} if version else {})
-
-
-def _import(source: str) -> Any:
-    if not source.endswith(".py"):
-        return importlib.import_module(source)
-    path = Path(source).resolve(strict=True)
-    sys.path.insert(0, str(path.parent))
-    name = f"{path.stem}_{len(sys.modules)}"  # two versions of one file may be compared
-    found = importlib.util.spec_from_file_location(name, path)
-    assert found and found.loader
-    sys.modules[name] = module = importlib.util.module_from_spec(found)
-    found.loader.exec_module(module)
-    return module
 
 
 def _takes_bias(function: Any) -> bool:

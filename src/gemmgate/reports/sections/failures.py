@@ -4,11 +4,13 @@ from collections.abc import Iterator
 
 from gemmgate.model.run import Run
 from gemmgate.reports.blocks import Column, Section, Table
-from gemmgate.reports.sections.common import BRIEF_ROWS, config_column
+from gemmgate.reports.sections.common import config_column
+
+_BRIEF_FAILURES = 3  # each has a message of several lines
 
 
 def run_sections(run: Run, full: bool) -> Iterator[Section]:
     failures = run.tables["failures"].unique(["config", "case"], keep="first", maintain_order=True)
     columns = [*config_column(failures), Column("case", "Failed", "name")]
-    limit = None if full else BRIEF_ROWS
+    limit = None if full else _BRIEF_FAILURES
     yield Section("Failures", [Table(failures, columns, limit=limit, note="message")])

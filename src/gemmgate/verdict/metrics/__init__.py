@@ -8,8 +8,6 @@ import polars as pl
 
 from gemmgate.analysis.counters.catalog import Metric, all_metrics
 from gemmgate.analysis.counters.values import Dispatches
-from gemmgate.analysis.counters.wording import moved_words as moved_words
-from gemmgate.analysis.statistics import holm as holm
 from gemmgate.model.comparison import Finding
 from gemmgate.model.counters import case_name
 from gemmgate.model.errors import GemmgateError, unknown_name
@@ -18,8 +16,6 @@ from gemmgate.model.run import Notice
 from gemmgate.model.settings import KINDS, Settings
 from gemmgate.verdict.cases import MIN_CALLS
 from gemmgate.verdict.claims import ALPHA
-from gemmgate.verdict.estimates import MAX_BLOCKS as MAX_BLOCKS
-from gemmgate.verdict.estimates import Series as Series
 from gemmgate.verdict.extensions import Extension
 from gemmgate.verdict.metrics.moves import (
     KEY,
@@ -30,9 +26,6 @@ from gemmgate.verdict.metrics.moves import (
     pair_metrics,
     prove,
 )
-from gemmgate.verdict.noise import Change as Change
-from gemmgate.verdict.noise import measure_change as measure_change
-from gemmgate.verdict.noise import run_noise as run_noise
 from gemmgate.verdict.sides import Side
 
 _EXPLAINED_BY = 3

@@ -2,20 +2,17 @@
 
 import functools
 import inspect
-import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib import import_module
-from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from torch import Tensor
 
 from gemmgate.measure.collectives.origins import origin_of
 from gemmgate.measure.collectives.plan import OPS, Plan
+from gemmgate.measure.user_code import import_source
 from gemmgate.model.collective import collective_op
 from gemmgate.model.errors import GemmgateError
 from gemmgate.model.settings import parse_names
@@ -55,7 +52,7 @@ def bound(collective: Collective, output: Tensor, input: Tensor) -> Callable[[],
 def load_implementation(name: str, plan: Plan) -> Implementation:
     place, _, attribute = _BUILT_IN.get(name, name).rpartition(":")
     try:
-        module = _import_file(Path(place)) if place.endswith(".py") else import_module(place)
+        module = import_source(place)
         target = functools.reduce(getattr, attribute.split("."), module)
     except NotImplementedError:
         raise
@@ -101,20 +98,3 @@ def _check_takes(target: Any, count: int, message: str) -> None:
         raise GemmgateError(f"{message}: {error}") from error
     except ValueError:
         return  # a compiled function without a signature
-
-
-def _import_file(path: Path) -> ModuleType:
-    """Under its dotted name if it is part of a package, so that relative imports work."""
-    path = path.resolve(strict=True)
-    root, parts = path.parent, [] if path.stem == "__init__" else [path.stem]
-    while (root / "__init__.py").is_file():
-        root, parts = root.parent, [root.name, *parts]
-    sys.path.insert(0, str(root))
-    if root != path.parent:
-        return import_module(".".join(parts))
-    spec = spec_from_file_location(path.stem, path)
-    assert spec is not None and spec.loader is not None
-    module = module_from_spec(spec)
-    sys.modules.setdefault(path.stem, module)
-    spec.loader.exec_module(module)
-    return module
