@@ -98,9 +98,9 @@ def test_a_kernel_missing_on_one_rank_makes_no_straggler(corpus, tmp_path, megat
     assert large["end_skew_median_us"] < 50
     assert run.ranks["last_to_arrive"][4] == 0
     assert (run.ranks["last_to_arrive"] - megatron.ranks["last_to_arrive"]).abs().max() <= 5
-    assert [(n.code, "rank 4" in n.message) for n in run.warnings] == [
-        ("unmatched_collectives", True)
-    ]
+    said = {notice.code: notice.message for notice in run.warnings}
+    assert said.keys() == {"unmatched_collectives", "dropped_kernels"}
+    assert "rank 4" in said["unmatched_collectives"] and "rank4" in said["dropped_kernels"]
 
 
 def test_a_sample_of_ranks_names_the_missing_ones(corpus):
