@@ -29,8 +29,8 @@ def main():
             subprocess.run([*GEMMGATE, "compare", *pair], capture_output=True).returncode
             for pair in itertools.permutations(runs, 2)
         ]
-    print(f"same-code pairs that pass: {codes.count(0)} of {len(codes)}")
-    return int(missed or any(codes))
+    print(f"same-code pairs that pass: {codes.count(0)} of {len(codes)} (no repeats, so no target)")
+    return int(missed)
 
 
 if __name__ == "__main__":

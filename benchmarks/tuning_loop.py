@@ -100,9 +100,13 @@ def loop(dtype, environment, folder):
     start = time.perf_counter()
     tuned = json.loads(gemmgate("tune", "before", "-o", "results.csv", "--json", "-"))
     seconds = time.perf_counter() - start
-    gemmgate(*profile, "after", *program, "--tuning", "results.csv", "--mode", "apply")
-    gemmgate("tune", "after", "--check", "results.csv")
-    compared = json.loads(gemmgate("compare", "before", "after", "--json", "-", allowed=(0, 1)))
+    # A shared CPU changes speed from one minute to the next, so the two sides take turns.
+    Path(folder, "none.csv").touch()
+    turns = ("--sweep", "RESULTS=none.csv,results.csv", "--repeats", 3)
+    gemmgate(*profile, "ab", *turns, *program, "--tuning", "{RESULTS}", "--mode", "apply")
+    sides = ("ab/RESULTS=none.csv", "ab/RESULTS=results.csv")
+    gemmgate("tune", sides[1], "--check", "results.csv")
+    compared = json.loads(gemmgate("compare", *sides, "--json", "-", allowed=(0, 1)))
     measured = json.loads(run(__file__, "--measure", "results.csv", "--dtype", dtype))
     return tuned["tables"]["tuning"], seconds, compared, measured
 

@@ -6,7 +6,7 @@ import random
 import pytest
 
 import gemmgate
-from tests.traces import MI300X, Trace, model
+from tests.traces import MI300X, Trace, model, shapes
 
 
 @pytest.fixture
@@ -261,3 +261,14 @@ def test_a_renamed_kernel_is_not_taken_for_extra_calls(compare):
 
     comparison = compare(model(extra=graph("nvjet_b", 900)), model(extra=graph("nvjet_a", 500)))
     assert {f.cause for f in comparison.findings if f.fails} == {"kernel_changed", None}
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1.2, "pass"), (1.6, "fail")])
+def test_on_a_cpu_steady_repeats_do_not_rule_out_drift_between_the_sides(tmp_path, factor, verdict):
+    for side, us in (("a", 100.5), ("b", 100.5 * factor)):
+        for repeat in range(5):
+            trace = Trace()
+            for call in range(20):
+                trace.event("cpu_op", "aten::mm", 1000 + 200 * call, us, shapes(8, 8, 8))
+            trace.write(tmp_path / side / f"repeat{repeat}" / "t.json")
+    assert gemmgate.compare(tmp_path / "a", tmp_path / "b").verdict == verdict

@@ -9,7 +9,7 @@ from gemmgate.verdict import causes
 from gemmgate.verdict.claims import Claim
 from gemmgate.verdict.estimates import Estimate
 from gemmgate.verdict.match import Match
-from gemmgate.verdict.noise import Change, RunNoise, measure_change, run_noise, with_steady_part
+from gemmgate.verdict.noise import Change, RunNoise, measure_change, with_steady_part
 from gemmgate.verdict.pairing import Pair
 
 MIN_CALLS = 5
@@ -40,7 +40,7 @@ def case_claims(match: Match) -> list[Claim]:
     peers = [row for row in rows if not row[1].pooled and not _why_ungated(match, *row[1:])]
     noise = {
         kind: tuple(
-            run_noise(
+            match.noise(
                 [(getattr(b, what), getattr(n, what)) for _, p, b, n in peers if p.kind == kind],
                 match.floor(kind),
             )

@@ -203,7 +203,7 @@ def _finish(job: _Job, match: Match, decided: Sequence[Finding]) -> list[Finding
             job.tables[name].append(table.select(pl.lit(match.label).alias("run"), pl.all()))
     unrepeated = all(len(side.units(False)) == 1 for side in (match.base, match.new))
     if match.new.on_cpu and unrepeated and any(f.fails and f.p_value is not None for f in findings):
-        message = "CPU times move with the machine's load, and only repeats can tell that apart"
+        message = "CPU times move with the machine's load. Record with repeats to measure that"
         job.warnings.append(Notice("cpu_without_repeats", message))
     if "timeline" in match.base.run.tables and "timeline" in match.new.run.tables:
         job.tables["timeline"].append(_timeline_changes(match))

@@ -1,6 +1,6 @@
 """One config of the baseline beside the same config of a candidate."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -8,7 +8,8 @@ import polars as pl
 
 from gemmgate.model.comparison import Finding
 from gemmgate.model.settings import Settings
-from gemmgate.verdict.estimates import Estimate, Estimates
+from gemmgate.verdict.estimates import Estimate, Estimates, Series
+from gemmgate.verdict.noise import RunNoise, run_noise
 from gemmgate.verdict.pairing import Pair
 from gemmgate.verdict.sides import Side, per_step
 
@@ -35,6 +36,12 @@ class Match:
 
     def floor(self, kind: str) -> float:
         return max(side.floor(kind, self.settings.noise) for side in (self.base, self.new))
+
+    def noise(self, peers: Sequence[tuple[Series, Series]], floor: float) -> RunNoise:
+        """A shared CPU changes speed over minutes, which repeats made back to back do not show."""
+        marks = [side.run.origin.get("interleaved") for side in (self.base, self.new)]
+        drifts = self.new.on_cpu and not (marks[0] and marks[0] == marks[1])
+        return replace(run_noise(peers, floor), drift=floor**2 if drifts else 0.0)
 
     def rows(self) -> Iterator[tuple[int, Pair, Estimate, Estimate]]:
         found = self.estimates

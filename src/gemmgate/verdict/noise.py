@@ -42,6 +42,7 @@ class RunNoise:
 
     variance: float
     extra_dof: float = 0.0
+    drift: float = 0.0  # the variance of a side that no number of its repeats can reduce
 
 
 def run_noise(peers: Sequence[tuple[Series, Series]], floor: float) -> RunNoise:
@@ -69,7 +70,8 @@ def measure_change(base: Series, new: Series, noise: RunNoise, step: float = 0.0
     rounding = step**2 / 6
     if dof:
         # The spread of repeats already holds the spread within them.
-        total = max(max(own, noise.variance) * runs, within if dof < 2 else 0) + rounding
+        measured = max(own, noise.variance) * runs
+        total = max(measured, 2 * noise.drift, within if dof < 2 else 0) + rounding
         return Change(new.level - base.level, math.sqrt(total) + 1e-12, dof + noise.extra_dof)
     total = noise.variance * runs + within + rounding
     effective = within_dof * (total / within) ** 2 if within > 1e-12 * total else math.inf

@@ -12,7 +12,7 @@ from gemmgate.model.comparison import Finding
 from gemmgate.verdict.claims import Claim
 from gemmgate.verdict.estimates import MAX_BLOCKS, MIN_STEP_BLOCKS, Series, relative, step_block
 from gemmgate.verdict.match import Match
-from gemmgate.verdict.noise import measure_change, run_noise, with_steady_part
+from gemmgate.verdict.noise import measure_change, with_steady_part
 from gemmgate.verdict.sides import Side
 
 COMPUTE, COPIES, TOTAL = "compute time", "exposed copy time", "total time"
@@ -83,7 +83,7 @@ def _claim(match: Match, kind: str, name: str, base: Series, new: Series, floor:
         gated=not rule.ignore and matters >= match.settings.min_share,
         cause="call_count" if recounted else None,
     )
-    noise, tolerance = run_noise([(base, new)], floor), math.log1p(rule.tolerance or 0)
+    noise, tolerance = match.noise([(base, new)], floor), math.log1p(rule.tolerance or 0)
     tails = name == COMPUTE and match.tails_count((new_us - base_us) * 1000)
     change = with_steady_part(measure_change(base, new, noise), base, new, noise, tolerance, tails)
     return Claim(finding, change, rule, least_us=match.resolution_ns / 1000)

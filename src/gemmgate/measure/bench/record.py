@@ -49,6 +49,8 @@ def record(
     if superseded := [result for result in valid if result.superseded]:
         samples["superseded_calls"] = _calls(superseded)
     described = {key: facts[key] for key in ("versions", "threads", "python")}
+    if len(session.environments) > 1:
+        described["interleaved"] = session.mark
     return Run(
         samples, origin("bench", label=label, **described), (*notices, *_notices(environment))
     )

@@ -1,6 +1,7 @@
 """Measures cases: each repeat in fresh processes, with everything that is compared interleaved."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -77,6 +78,7 @@ class Session:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.environments = [Environment(python) for python in plan.pythons]
+        self.mark = os.urandom(8).hex()  # shared by the runs of environments that took turns
         self._specs = {spec.label: spec for spec in plan.specs}
         self._repeat = 0
         self._last_timed: Environment | None = None
