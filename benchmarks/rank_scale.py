@@ -1,7 +1,7 @@
 """Time and memory of `gemmgate analyze` as the number of ranks grows, on synthetic traces.
 
-Each rank has as many GPU events as a rank of a100-megatron-tp8. Memory is the peak sum over the
-process and its workers.
+Each rank has about as many GPU events as a rank of a100-megatron-tp8. Memory is the peak sum
+over the process and its workers.
 """
 
 import argparse
