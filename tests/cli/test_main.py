@@ -106,13 +106,14 @@ def test_a_missing_extra_is_named(cli, traces, monkeypatch):
     assert done.code == 2 and "gemmgate[cluster]" in done.err
 
 
-def test_a_closed_pipe_is_quiet_and_keeps_the_verdict(tmp_path, traces):
+@pytest.mark.parametrize(("new", "code"), [("before", 0), ("after", 1)])
+def test_a_closed_pipe_is_quiet_and_keeps_the_verdict(tmp_path, traces, new, code):
     source, sink = os.pipe()
     os.close(source)
-    command = [*GEMMGATE, "compare", "before", "after"]
+    command = [*GEMMGATE, "compare", "before", new]
     done = subprocess.run(command, cwd=tmp_path, stdout=sink, stderr=subprocess.PIPE)
     os.close(sink)
-    assert (done.returncode, done.stderr) == (1, b"")
+    assert (done.returncode, done.stderr) == (code, b"")
 
 
 def test_an_ascii_terminal_gets_ascii(tmp_path, traces):

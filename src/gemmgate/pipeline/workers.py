@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import os
+import signal
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -46,7 +49,9 @@ def in_pool(
     from loky import ProcessPoolExecutor
 
     def start(workers: int) -> Any:
-        return ProcessPoolExecutor(workers, env={"POLARS_MAX_THREADS": "1"}, initializer=_quiet)
+        return ProcessPoolExecutor(
+            workers, env={"POLARS_MAX_THREADS": "1"}, initializer=_follow_parent
+        )
 
     pool, queue = start(jobs), iter(enumerate(inputs))
     running: dict[Any, int] = {}
@@ -75,10 +80,17 @@ def in_pool(
         pool.shutdown(kill_workers=True)
 
 
-def _quiet() -> None:
-    import signal
+def _follow_parent() -> None:
+    """The parent answers Ctrl-C and ends the workers. If it is killed, they end themselves."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    parent = os.getppid()
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C, and ends the workers
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _died(source: Input) -> GemmgateError:
